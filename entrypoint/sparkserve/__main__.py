@@ -1,0 +1,3 @@
+from sparkserve.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,77 @@
+"""The `sparkserve` command.
+
+Each command is the module of its name, with `configure(parser)` and `execute(args) -> int`. Only the chosen
+one is imported, which keeps a dry run quick.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from sparkserve import __version__
+from sparkserve.cli.output import print_findings, print_json, say
+from sparkserve.plan.findings import Finding, Refusal, error
+
+COMMANDS = {
+    "run": "check a recipe, fetch what is missing, start it and wait for an answer",
+    "list": "show the catalogue of recipes",
+    "check": "validate recipes without starting them",
+    "convert": "write an eugr or sparkrun recipe in our format",
+    "status": "show what runs",
+    "logs": "show or explain a server's log",
+    "stop": "stop a recipe, or all of them",
+    "doctor": "check this host",
+    "download": "fetch and verify a recipe's weights",
+    "lock": "update, check, fetch or freeze the wheel lock",
+    "image": "build, verify, export or import the image",
+    "smoke": "check that a server answers correctly",
+    "bench": "measure how fast a server is",
+    "report": "run doctor, smoke and bench, and write one report",
+    "entrypoint": "validate the environment, then supervise vLLM (what the container runs)",
+}
+
+
+def _choose(argv: Sequence[str]) -> str:
+    parser = argparse.ArgumentParser(
+        prog="sparkserve",
+        usage="sparkserve COMMAND [options]",
+        description="Serve large language models with vLLM on NVIDIA DGX Spark.\n\ncommands:\n"
+        + "\n".join(f"  {name:<11} {job}" for name, job in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"sparkserve {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
+    return str(parser.parse_args(argv[:1]).command)
+
+
+def _fail(findings: Sequence[Finding], args: argparse.Namespace) -> int:
+    if getattr(args, "json", False):
+        print_json({"findings": [finding.as_json() for finding in findings]})
+    print_findings(findings)
+    return 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    name = _choose(argv)
+    command = import_module(f"sparkserve.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"sparkserve {name}", description=COMMANDS[name])
+    command.configure(parser)
+    # A command that passes arguments on to vLLM brings its own `parse`.
+    args = getattr(command, "parse", argparse.ArgumentParser.parse_args)(parser, argv[1:])
+    try:
+        return int(command.execute(args))
+    except Refusal as refusal:
+        return _fail(refusal.findings, args)
+    except BrokenPipeError:
+        # The reader left, as `| head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as problem:
+        fix = "Check the path, its permissions and the free disk space, then run the command again."
+        return _fail([error("os-error", str(problem), fix)], args)
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130

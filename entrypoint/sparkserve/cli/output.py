@@ -1,0 +1,21 @@
+"""Results go to standard output; progress and messages go to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable
+
+from sparkserve.plan.findings import Finding
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2), flush=True)
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    """Errors come last, where the eye lands."""
+    for finding in sorted(findings, key=lambda finding: finding.level == "error"):
+        say(str(finding))

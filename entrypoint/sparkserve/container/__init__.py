@@ -1,0 +1,1 @@
+"""What runs beside vLLM: preflight, supervisor, health and diagnosis."""

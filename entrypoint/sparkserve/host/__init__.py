@@ -1,0 +1,1 @@
+"""What runs beside Docker: Compose, nodes, doctor and native mode."""

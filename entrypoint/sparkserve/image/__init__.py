@@ -1,0 +1,1 @@
+"""The lock, the wheelhouse, and building and verifying the image."""
