@@ -1,0 +1,1 @@
+"""Weights: fetching, verifying and checking a checkpoint before vLLM loads it."""

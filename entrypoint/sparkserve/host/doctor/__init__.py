@@ -1,0 +1,1 @@
+"""Checks of a host: `gather` collects facts, `judge` turns them into findings."""
