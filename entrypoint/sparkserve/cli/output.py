@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from sparkserve.plan.findings import Finding
 
@@ -19,3 +19,9 @@ def print_findings(findings: Iterable[Finding]) -> None:
     """Errors come last, where the eye lands."""
     for finding in sorted(findings, key=lambda finding: finding.level == "error"):
         say(str(finding))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,51 @@
+"""The options that every command with a recipe shares, and the request that they make."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparkserve.plan.entries import NAME, Entry
+from sparkserve.plan.request import Request, host_environment, read_request
+
+
+def add_settings_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="ENV_FILE", help="read this file in place of .env")
+    parser.add_argument(
+        "-e",
+        "--env",
+        dest="overrides",
+        action="append",
+        default=[],
+        type=_entry,
+        metavar="NAME=VALUE",
+        help="a setting or an engine variable, stronger than .env; NAME alone takes the shell's value",
+    )
+
+
+def add_setting_option(parser: argparse.ArgumentParser, setting: str, *flags: str, metavar: str) -> None:
+    """An option that is short for `-e SETTING=VALUE`."""
+    parser.add_argument(
+        *flags,
+        dest="overrides",
+        action="append",
+        default=[],
+        type=lambda value: Entry(setting, value, flags[0]),
+        metavar=metavar,
+        help=f"sets {setting}",
+    )
+
+
+def request_from(args: argparse.Namespace, reference: str | None, passthrough: Sequence[str] = ()) -> Request:
+    return read_request(
+        reference, host_environment(), env_file=args.config, overrides=args.overrides, passthrough=passthrough
+    )
+
+
+def _entry(text: str) -> Entry:
+    name, equals, value = text.partition("=")
+    if not NAME.fullmatch(name):
+        raise argparse.ArgumentTypeError("write NAME=VALUE, with letters, digits and _ in the name")
+    if not equals and name not in os.environ:
+        raise argparse.ArgumentTypeError("write NAME=VALUE; the shell has no variable of that name")
+    return Entry(name, value if equals else os.environ[name], "-e")

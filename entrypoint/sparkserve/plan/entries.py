@@ -1,0 +1,57 @@
+"""`NAME=value` pairs that remember where they came from, and which of them are secret."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+REDACTED = "<redacted>"
+INHERITED = "the environment"
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$", re.IGNORECASE
+)
+_URL_PASSWORD = re.compile(r"://[^/\s:@]{0,200}:([^/\s@]{1,500})@")
+# A shorter secret would match ordinary words. It is still hidden wherever its own variable is shown.
+_SHORTEST_SEARCHED = 6
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    value: str = field(repr=False)
+    origin: str
+
+    @property
+    def blank(self) -> bool:
+        return not self.value.strip()
+
+    def __str__(self) -> str:
+        return f"{self.name}={clip(shown(self.name, self.value))} ({self.origin})"
+
+
+def is_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def clip(text: str, limit: int = 200) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def shown(name: str, value: str) -> str:
+    """The value as it may be printed."""
+    if is_secret(name) and value:
+        return REDACTED
+    return redact(value, _URL_PASSWORD.findall(value))
+
+
+def secrets_of(variables: Mapping[str, str]) -> set[str]:
+    found = {value for name, value in variables.items() if is_secret(name)}
+    found.update(password for value in variables.values() for password in _URL_PASSWORD.findall(value))
+    return {secret for secret in found if len(secret) >= _SHORTEST_SEARCHED}
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    return text

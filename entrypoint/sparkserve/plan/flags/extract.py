@@ -1,0 +1,166 @@
+"""Print the flag table of the vLLM that this Python has, taken from its real parser.
+
+This file imports nothing of sparkserve's, so it also runs alone inside another image.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from typing import Any
+
+FORMAT = 1
+
+_TYPES = {
+    "str": "text",
+    "parse_reasoning_parser": "text",
+    "int": "int",
+    "float": "float",
+    "loads": "json",
+    "parse_dataclass": "config",
+    "union_dict_and_str": "json-or-text",
+    "human_readable_int": "size",
+    "human_readable_int_or_auto": "size-or-auto",
+}
+
+
+def _describe_type(convert: Any) -> dict[str, Any]:
+    name = getattr(convert, "__name__", "str")
+    if name in ("_optional_type", "_parse_type"):
+        inner = _describe_type(convert.__closure__[0].cell_contents)
+        return inner | {"nullable": True} if name == "_optional_type" else inner
+    if name == "<lambda>":
+        return {"type": "keyword" if convert("A-b") == "a_b" else "text"}
+    if name == "parse_dataclass":
+        config = convert.__defaults__[0]
+        strict = getattr(config, "__pydantic_config__", {}).get("extra") == "forbid"
+        return {"type": "config"} | ({"keys": _field_names(config)} if strict else {})
+    return {"type": _TYPES.get(name, "unknown")}
+
+
+def _field_names(config: Any) -> list[str]:
+    return sorted(config.__dataclass_fields__) if dataclasses.is_dataclass(config) else []
+
+
+def _describe(action: argparse.Action, spellings: list[str]) -> dict[str, Any]:
+    name = next(spelling for spelling in action.option_strings if spelling.startswith("--"))
+    negative = getattr(action, "negative_option_strings", None)
+    if negative is None and isinstance(action, argparse.BooleanOptionalAction):
+        negative = [spelling for spelling in spellings if spelling.startswith("--no-")]
+    flag: dict[str, Any] = {"name": name, "arity": 1 if action.nargs is None else action.nargs}
+    flag["aliases"] = sorted(set(spellings) - set(negative or ()) - {name})
+    flag["negations"] = sorted(negative or ())
+    if action.nargs != 0:
+        flag |= _describe_type(action.type)
+    if type(action).__name__ == "LoRAParserAction":
+        flag["type"] = "lora"
+    flag["choices"] = [str(choice) for choice in action.choices or () if choice is not None]
+    flag["names"] = sorted(action.metavar) if isinstance(action.metavar, list) else []
+    flag["repeats"] = isinstance(action, argparse._AppendAction)
+    return {key: value for key, value in flag.items() if value or key == "arity"}
+
+
+def _tool_parsers() -> Iterable[str]:
+    from vllm.tool_parsers import ToolParserManager
+
+    return list(ToolParserManager.list_registered())
+
+
+def _reasoning_parsers() -> Iterable[str]:
+    from vllm.reasoning import ReasoningParserManager
+
+    return [*ReasoningParserManager.list_registered(), "none"]
+
+
+def _quantizations() -> Iterable[str]:
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+
+    return list(QUANTIZATION_METHODS)
+
+
+def _load_formats() -> Iterable[str]:
+    from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
+
+    return list(_LOAD_FORMAT_TO_MODEL_LOADER)
+
+
+def _attention_backends() -> Iterable[str]:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    return [*AttentionBackendEnum.__members__, "auto"]
+
+
+def _tokenizer_modes() -> Iterable[str]:
+    from vllm.tokenizers.registry import _VLLM_TOKENIZERS
+
+    return [*_VLLM_TOKENIZERS, "auto", "slow"]
+
+
+def _speculative_keys() -> Iterable[str]:
+    from vllm.config import SpeculativeConfig
+
+    return _field_names(SpeculativeConfig)
+
+
+# The parser takes any text for these flags; the engine looks it up in a registry much later.
+_REGISTRIES: list[tuple[str, str, Callable[[], Iterable[str]]]] = [
+    ("--tool-call-parser", "names", _tool_parsers),
+    ("--reasoning-parser", "names", _reasoning_parsers),
+    ("--quantization", "names", _quantizations),
+    ("--load-format", "names", _load_formats),
+    ("--attention-backend", "names", _attention_backends),
+    ("--tokenizer-mode", "names", _tokenizer_modes),
+    ("--speculative-config", "later_keys", _speculative_keys),
+]
+
+
+def serve_parser() -> tuple[Any, Any]:
+    """The real `vllm` parser and its `serve` subparser."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    return parser, ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+
+
+def extract() -> dict[str, Any]:
+    from vllm import envs
+
+    spellings: dict[argparse.Action, list[str]] = {}
+    for spelling, action in serve_parser()[1]._option_string_actions.items():
+        spellings.setdefault(action, []).append(spelling)
+    flags = {flag["name"]: flag for flag in (_describe(*item) for item in spellings.items())}
+    for name, field, registry in _REGISTRIES:
+        try:
+            flags[name][field] = sorted(set(registry()))
+        except (ImportError, AttributeError, KeyError) as problem:
+            print(f"{name} will take any value: this vLLM keeps no such list ({problem})", file=sys.stderr)
+    return {
+        "format": FORMAT,
+        "vllm": version("vllm"),
+        "variables": sorted(envs.environment_variables),
+        "removed_variables": dict(getattr(envs, "removed_environment_variables", {})),
+        "flags": [flags[name] for name in sorted(flags)],
+    }
+
+
+def dumps(table: dict[str, Any]) -> str:
+    """One flag or variable a line, so that an upgrade reads well as a diff."""
+
+    def lines(value: Any) -> str:
+        if isinstance(value, list):
+            return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f' "{key}": {lines(value)}' for key, value in table.items()) + "\n}\n"
+
+
+if __name__ == "__main__":
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_PLUGINS="")  # needs no GPU, and sees no plugin's names
+    with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output
+        text = dumps(extract())
+    print(text, end="")

@@ -1,0 +1,52 @@
+"""The flag table: what one vLLM's `serve` command accepts. `vllm.json` is the locked version's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+TABLE_FILE = Path(__file__).with_name("vllm.json")
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    arity: int | str
+    """As argparse's `nargs`: a count, `?`, `+` or `*`."""
+    aliases: Sequence[str] = ()
+    negations: Sequence[str] = ()
+    type: str = "text"
+    nullable: bool = False
+    """`None` and the empty string mean unset."""
+    repeats: bool = False
+    choices: Sequence[str] = ()
+    """The values that the parser accepts."""
+    names: Sequence[str] = ()
+    """The values that the engine knows, where the parser accepts any. Plugins add to them."""
+    keys: Sequence[str] = ()
+    """The JSON keys that the parser accepts."""
+    later_keys: Sequence[str] = ()
+    """The JSON keys that the engine knows, where the parser accepts any."""
+
+
+@dataclass(frozen=True)
+class FlagTable:
+    vllm: str
+    spellings: Mapping[str, Flag]
+    variables: frozenset[str]
+    removed_variables: Mapping[str, str]
+    exact: bool = True
+    """False when it stands in for another vLLM's table, so that what it does not know only warns."""
+
+    @classmethod
+    def parse(cls, text: str) -> "FlagTable":
+        data = json.loads(text)
+        flags = [Flag(**flag) for flag in data["flags"]]
+        spellings = {word: flag for flag in flags for word in (flag.name, *flag.aliases, *flag.negations)}
+        return cls(data["vllm"], spellings, frozenset(data["variables"]), data["removed_variables"])
+
+
+@cache
+def locked_table() -> FlagTable:
+    return FlagTable.parse(TABLE_FILE.read_text(encoding="utf-8"))

@@ -1,0 +1,89 @@
+"""The launch plan: exactly what runs on each node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sparkserve.plan.entries import redact, secrets_of, shown
+from sparkserve.plan.findings import Finding, Refusal, has_errors
+from sparkserve.plan.recipe import Recipe
+from sparkserve.plan.settings import Settings
+from sparkserve.plan.supervision import Supervision
+
+LOCAL = "localhost"
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    rank: int
+    address: str
+    """As the user listed it, or `localhost`."""
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(repr=False)
+
+    def as_json(self) -> dict[str, Any]:
+        secrets = secrets_of(self.env)
+        return {
+            "rank": self.rank,
+            "argv": [shown("", word) for word in self.argv],
+            "env": {name: redact(shown(name, value), secrets) for name, value in self.env.items()},
+        }
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    recipe: Recipe
+    settings: Settings
+    supervision: Supervision
+    nodes: tuple[NodePlan, ...]
+    host: str
+    """The address that the head listens on."""
+    port: int
+    host_env: Mapping[str, str] = field(repr=False)
+    """What the host's own work (mounts, downloads) goes by: the inherited variables under the user's."""
+
+    @property
+    def url(self) -> str:
+        """Where the head answers on its own machine."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    @property
+    def api_key(self) -> str | None:
+        return self.nodes[0].env.get("VLLM_API_KEY")
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    launch: Launch | None
+    """Present whenever a command could be assembled, even beside errors."""
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.launch is not None and not has_errors(self.findings)
+
+    def accepted(self) -> Launch:
+        """The launch, or a refusal with all the findings."""
+        if self.launch is None or not self.ok:
+            raise Refusal(*self.findings)
+        return self.launch
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "recipe": self.name,
+            "nodes": [node.as_json() for node in self.launch.nodes] if self.launch else [],
+            "findings": [finding.as_json() for finding in self.findings],
+        }
+
+
+def flag_value(argv: tuple[str, ...], name: str) -> str | None:
+    """A flag's first value in a planned command, where each flag has its full name."""
+    for word, following in zip(argv, (*argv[1:], None), strict=True):
+        if word == name:
+            return following
+        if word.startswith(f"{name}="):
+            return word.partition("=")[2]
+    return None

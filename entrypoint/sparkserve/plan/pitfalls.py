@@ -1,0 +1,174 @@
+"""Flags that vLLM's parser accepts and that fail much later."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sparkserve.plan.arguments import Arguments
+from sparkserve.plan.findings import Finding, error, warning
+from sparkserve.plan.flags.values import suggest
+from sparkserve.plan.flags.words import Argument
+from sparkserve.plan.mods import Mod, known_mods
+
+_DEEPSEEK_V4 = r"deepseek.?v4"
+_MINIMAX_M3 = r"minimax.?m3"
+_AUTHORS_IMAGE = "Its authors' recipes run here on an image built from their repository (docs/recipes.md)."
+
+
+@dataclass(frozen=True)
+class Pitfall:
+    flag: str
+    value: str
+    """A pattern that the whole value matches."""
+    reason: str
+    fix: str
+    model: str = ""
+    """A pattern found in the model's name or its parsers'."""
+    key: str | None = None
+    """Look at this key of the flag's JSON."""
+
+
+# The first match for a flag is reported.
+PITFALLS = (
+    Pitfall(
+        "--kv-cache-dtype",
+        r"(?!fp8|auto).*",
+        "DeepSeek V4 takes only an fp8 cache on a Spark",
+        "Use fp8. Forks store the same record under the name nvfp4_ds_mla, so no capacity is lost.",
+        _DEEPSEEK_V4,
+    ),
+    Pitfall("--kv-cache-dtype", "nvfp4_ds_mla", "only forks accept it on a Spark", "Use fp8."),
+    Pitfall(
+        "--kv-cache-dtype",
+        r"nvfp4.*|turboquant.*",
+        "stock vLLM lacks this cache for MiniMax-M3 on a Spark",
+        f"Use fp8_e4m3. {_AUTHORS_IMAGE}",
+        _MINIMAX_M3,
+    ),
+    Pitfall(
+        "--kv-cache-dtype", r"kvarn.*", "stock vLLM lacks the KVarN cache", f"Use fp8_e4m3. {_AUTHORS_IMAGE}"
+    ),
+    Pitfall(
+        "--attention-config",
+        r"nvfp4|kvarn.*",
+        "stock vLLM lacks this indexer cache on a Spark",
+        f"Set indexer_kv_dtype to fp8. {_AUTHORS_IMAGE}",
+        key="indexer_kv_dtype",
+    ),
+    Pitfall(
+        "--moe-backend",
+        "flashinfer_b12x",
+        "it raises for this model's MXFP4 experts",
+        "Use b12x for the native weights. The 2-bit recipes need no --moe-backend.",
+        f"{_DEEPSEEK_V4}|gpt.?oss|mxfp4",
+    ),
+    Pitfall(
+        "--attention-backend",
+        "b12x_mla_sparse",
+        "that backend exists only in forks",
+        "Remove the flag. DeepSeek V4 picks FLASHINFER_MLA_SPARSE_DSV4 by itself.",
+    ),
+    Pitfall(
+        "--attention-backend", "b12x", "it lacks gpt-oss's head size of 64", "Use TRITON_ATTN.", "gpt.?oss"
+    ),
+    Pitfall(
+        "--distributed-executor-backend",
+        "ray",
+        "Ray is not in the image",
+        "Remove the flag. Several nodes run on vLLM's own executor.",
+    ),
+)
+
+# Advice that beats the nearest spelling, by a word in the finding.
+_FORK_ONLY = {
+    "--mxfp4-backend": "Remove it; only a fork has this flag.",
+    "--mxfp4-layers": "Remove it; only a fork has this flag.",
+    "'table_memory'": "Remove it; only a fork has this key. Our engram-disk mod keeps the tables on disk.",
+}
+
+# With one of these, a plugin may add names that no table can list.
+_PLUGIN_FLAGS = {
+    "--tool-call-parser": "--tool-parser-plugin",
+    "--reasoning-parser": "--reasoning-parser-plugin",
+}
+
+
+def advise(finding: Finding) -> Finding:
+    for word, fix in _FORK_ONLY.items():
+        if word in finding.message and finding.code in ("unknown-flag", "unknown-json-key"):
+            return Finding(finding.level, finding.code, finding.message, fix)
+    return finding
+
+
+def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Finding]:
+    report = error if arguments.table.exact else warning
+    parsers = [arguments.value(name) for name in ("--tokenizer-mode", *_PLUGIN_FLAGS)]
+    model = " ".join(map(str, [arguments.loaded.recipe.model.repo, *parsers]))
+    for name, argument in arguments.flags.items():
+        value = arguments.value(name)
+        pitfall = next(
+            (known for known in PITFALLS if known.flag == name and _applies(known, value, model)), None
+        )
+        if pitfall:
+            message = f"{argument} fails in vLLM {arguments.table.vllm}: {pitfall.reason} ({argument.origin})"
+            yield report("fails-on-spark", message, pitfall.fix)
+        elif _PLUGIN_FLAGS.get(name) not in arguments.flags:
+            for code, reason, fix in _unknown_names(argument, value, mods):
+                yield report(code, f"{argument} {reason} ({argument.origin})", fix)
+    for reason, fix in _bad_pairs(arguments):
+        yield report("flag-conflict", reason, fix)
+
+
+def _applies(pitfall: Pitfall, value: Any, model: str) -> bool:
+    if pitfall.key is not None:
+        value = value.get(pitfall.key) if isinstance(value, dict) else None
+    return (
+        isinstance(value, str)
+        and re.fullmatch(pitfall.value, value, re.IGNORECASE) is not None
+        and re.search(pitfall.model, model, re.IGNORECASE) is not None
+    )
+
+
+def provided(mods: Sequence[Mod], flag: str) -> list[str]:
+    return [name for mod in mods for name in mod.provides.get(flag[2:], ())]
+
+
+def _unknown_names(argument: Argument, value: Any, mods: Sequence[Mod]) -> Iterator[tuple[str, str, str]]:
+    flag = argument.flag
+    if flag.names and isinstance(value, str):
+        known = [*flag.names, *provided(mods, flag.name)]
+        if value.lower() in {name.lower() for name in known} and (value in known or flag.name in _ANY_CASE):
+            return
+        suppliers = [mod.name for mod in known_mods().values() if value in provided([mod], flag.name)]
+        fix = f"Add {suppliers[0]} to the recipe's `mods`." if suppliers else suggest(value, known)
+        yield "bad-choice", "names nothing that vLLM knows", fix
+    elif flag.later_keys and isinstance(value, Mapping):
+        for key in value.keys() - set(flag.later_keys):
+            yield "unknown-json-key", f"has the unknown key {key!r}", suggest(key, flag.later_keys)
+    elif (flag.later_keys and value is not None) or (
+        flag.type == "json-or-text" and isinstance(value, str) and value.lstrip().startswith("{")
+    ):
+        yield "bad-json", "is not a JSON object", """Write it like '{"key": "value"}'."""
+
+
+_ANY_CASE = ("--attention-backend", "--load-format", "--tokenizer-mode")
+
+
+def _bad_pairs(arguments: Arguments) -> Iterator[tuple[str, str]]:
+    value = arguments.value
+    for flag, needed in (
+        ("--enable-auto-tool-choice", "--tool-call-parser"),
+        ("--enable-log-outputs", "--enable-log-requests"),
+    ):
+        if value(flag) and not value(needed):
+            yield (
+                f"{flag} needs {needed} ({arguments.flags[flag].origin})",
+                f"Add {needed}, or remove {flag}.",
+            )
+    if str(value("--attention-backend")).lower() == "b12x" and str(value("--kv-cache-dtype")).startswith(
+        "nvfp4"
+    ):
+        yield "--attention-backend b12x cannot read an nvfp4 cache", "Use --kv-cache-dtype fp8."
+    if value("--moe-backend") == "b12x" and value("--enable-expert-parallel"):
+        yield "--moe-backend b12x has no expert parallelism", "Remove --enable-expert-parallel."

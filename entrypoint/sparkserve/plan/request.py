@@ -1,0 +1,76 @@
+"""Everything that a plan is made from."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sparkserve.plan.catalogue import STARTER, LoadedRecipe, find_recipe, load_recipe, recipe_name
+from sparkserve.plan.entries import Entry
+from sparkserve.plan.envfile import read_env_file
+from sparkserve.plan.environment import ARCH, ARCH_VARIABLE
+from sparkserve.plan.findings import Finding, Refusal
+from sparkserve.plan.paths import working_folder
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    loaded: LoadedRecipe | None
+    """None when the recipe could not be read; `findings` then says why."""
+    entries: Sequence[Entry] = ()
+    """From `.env` and then the command line. A later one wins."""
+    inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
+    passthrough: Sequence[str] = field(default=(), repr=False)
+    """The words after `--`."""
+    folder: Path = Path()
+    """Where relative file names start."""
+    findings: Sequence[Finding] = ()
+    solo: bool = False
+    """Use this machine alone, whatever CLUSTER_NODES says."""
+    assume_nodes: bool = False
+    """With no nodes listed, plan for as many as the recipe says. For checking, not for starting."""
+    node_env: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By node: variables derived from its hardware. The recipe and the user can override them."""
+
+
+def host_environment() -> dict[str, str]:
+    """This process's variables, over the one that the launcher supplies as the image does."""
+    return {ARCH_VARIABLE: ARCH, **os.environ}
+
+
+def read_request(
+    reference: str | None,
+    inherited: Mapping[str, str],
+    *,
+    folder: Path | None = None,
+    env_file: Path | None = None,
+    overrides: Sequence[Entry] = (),
+    passthrough: Sequence[str] = (),
+) -> Request:
+    """Read `.env` and the recipe. With no `reference`, the `RECIPE` setting names it, or else the starter."""
+    folder = folder or working_folder()
+    entries, findings = read_entries(folder, env_file)
+    entries += overrides
+    if reference is None:
+        named = [inherited.get("RECIPE", ""), *(entry.value for entry in entries if entry.name == "RECIPE")]
+        reference = named[-1].strip() or STARTER
+    try:
+        loaded = load_recipe(find_recipe(reference, folder))
+    except Refusal as refusal:
+        loaded = None
+        findings += refusal.findings
+    name = loaded.name if loaded else recipe_name(reference)
+    return Request(name, loaded, entries, inherited, passthrough, folder, findings)
+
+
+def read_entries(folder: Path, env_file: Path | None = None) -> tuple[list[Entry], list[Finding]]:
+    """The entries of `env_file`, which must exist, or else of `folder/.env`, which need not."""
+    try:
+        if env_file is not None:
+            return read_env_file(env_file)
+        if os.path.lexists(folder / ".env"):
+            return read_env_file(folder / ".env", ".env")
+    except Refusal as refusal:
+        return [], list(refusal.findings)
+    return [], []

@@ -1,0 +1,112 @@
+"""Do the memory share, the parallel sizes and the weights fit the machines?"""
+
+import math
+from collections.abc import Iterator
+
+from sparkserve.plan.arguments import Arguments
+from sparkserve.plan.findings import Finding, error, warning
+from sparkserve.plan.recipe import Recipe
+
+GIB = 2**30
+SPARK_MEMORY_GIB = 121.69  # MemTotal of a DGX Spark
+HIGHEST_SAFE_SHARE = 0.92
+DEFAULT_SHARE = 0.7  # for a recipe that names none; vLLM's own default is all of the memory
+
+SHARE = "--gpu-memory-utilization"
+_SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
+_PARALLEL = (*_SPLITS_WEIGHTS, "--data-parallel-size", "--prefill-context-parallel-size")
+_POSITIVE = (*_PARALLEL, "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens")
+
+
+def ranks(arguments: Arguments, flags: tuple[str, ...] = _PARALLEL) -> int:
+    """A Spark has one GPU, so each rank needs a node."""
+    return math.prod(max(arguments.value(name) or 1, 1) for name in flags)
+
+
+def resident_gib(recipe: Recipe) -> float | None:
+    """The weights that stay in memory, over all nodes."""
+    if recipe.model.size_gb is None:
+        return None
+    on_disk = sum(gb for mod, gb in recipe.model.on_disk_gb.items() if mod in recipe.mods)
+    drafter = recipe.drafter.size_gb or 0 if recipe.drafter else 0
+    return (recipe.model.size_gb - on_disk + drafter) * 1e9 / GIB
+
+
+def check_counts(arguments: Arguments) -> Iterator[Finding]:
+    for name in _POSITIVE:
+        value = arguments.value(name)
+        if value is not None and value < 1 and (name, value) != ("--max-model-len", -1):
+            argument = arguments.flags[name]
+            yield error("bad-value", f"{argument} is below 1 ({argument.origin})", "Give a positive number.")
+
+
+def check_share(arguments: Arguments, recipes_own: float | None, allow_high: bool) -> Iterator[Finding]:
+    argument, share = arguments.flags.get(SHARE), arguments.value(SHARE)
+    if argument is None:
+        return
+    found = f"{argument} ({argument.origin})"
+    if share is None:
+        if argument.values == ("None",):
+            yield error("bad-memory-share", f"{found} means all of the memory", "Give a share such as 0.8.")
+    elif not 0 < share <= 1:
+        meant = share / 100 if 1 < share <= 100 else 0.8
+        message = f"{found} is not a share between 0 and 1"
+        yield error("bad-memory-share", message, f"Write GPU_MEMORY_UTILIZATION={meant:g}")
+    elif share > HIGHEST_SAFE_SHARE:
+        left = (1 - share) * SPARK_MEMORY_GIB
+        message = f"{found} leaves {left:.1f} GiB for everything else, and a Spark that runs out freezes"
+        limit = max(HIGHEST_SAFE_SHARE, recipes_own or 0)
+        if share > limit and not allow_high:
+            fix = (
+                f"Write GPU_MEMORY_UTILIZATION={limit:g} or less, or take the risk with ALLOW_HIGH_MEMORY=1."
+            )
+            yield error("high-memory", message, fix)
+        else:
+            yield warning("high-memory", message, "Run the host headless, with no other work on it.")
+
+
+def check_nodes(arguments: Arguments, available: int) -> Iterator[Finding]:
+    needed = ranks(arguments)
+    recipe = arguments.loaded
+    have = f"{available} is given" if available == 1 else f"{available} are given"
+    add = "List them with -n HEAD,WORKER or CLUSTER_NODES"
+    if needed > available:
+        given = [arguments.flags[name] for name in _PARALLEL if (arguments.value(name) or 1) > 1]
+        sizes = " x ".join(f"{argument} ({argument.origin})" for argument in given)
+        message = f"{sizes} needs {needed} nodes with one GPU each, and {have}"
+        yield error("too-few-nodes", message, f"{add}, or lower the size.")
+    elif recipe.recipe.nodes > available:
+        where = recipe.document.where("nodes")
+        yield error(
+            "too-few-nodes",
+            f"{recipe.name} needs {recipe.recipe.nodes} nodes ({where}), and {have}",
+            f"{add}.",
+        )
+    elif needed < available:
+        message = f"{available} nodes are given, and the parallel sizes use only the first {needed}"
+        yield warning("spare-nodes", message, "Set TENSOR_PARALLEL_SIZE to use them, or list fewer.")
+
+
+def check_fit(arguments: Arguments) -> Iterator[Finding]:
+    recipe = arguments.loaded.recipe
+    total, share = resident_gib(recipe), arguments.value(SHARE)
+    if total is None or share is None or not 0 < share <= 1:
+        return
+    split = ranks(arguments, _SPLITS_WEIGHTS)
+    each, budget = total / split, share * SPARK_MEMORY_GIB
+    if each < budget:
+        return
+    enough = math.ceil((each + 4) / SPARK_MEMORY_GIB * 100) / 100
+    if helpful := [mod for mod in recipe.model.on_disk_gb if mod not in recipe.mods]:
+        saved = recipe.model.on_disk_gb[helpful[0]] * 1e9 / GIB
+        fix = f"Add {helpful[0]} to the recipe's `mods`: it keeps {saved:.1f} GiB on disk."
+    elif enough <= HIGHEST_SAFE_SHARE:
+        fix = f"Write GPU_MEMORY_UTILIZATION={enough:g} or more, which leaves 4 GiB for the KV cache."
+    else:
+        fix = "Use more nodes, or a smaller quantization of the model."
+    yield error(
+        "weights-do-not-fit",
+        f"the weights need {total:.1f} GiB / {split} node{'s' * (split > 1)} = {each:.1f} GiB on each, "
+        f"and vLLM may use {share:g} x {SPARK_MEMORY_GIB} GiB = {budget:.1f} GiB",
+        fix,
+    )

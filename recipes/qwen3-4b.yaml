@@ -1,0 +1,22 @@
+# yaml-language-server: $schema=recipe.schema.json
+format: 1
+description: The starter, a small download that shows whether a Spark and the image work together
+model:
+  repo: Qwen/Qwen3-4B-Instruct-2507
+  revision: cdbee75f17c01a7cc42f958dc650907174af0554
+  size_gb: 8  # estimated from 4 billion bfloat16 parameters
+settings:
+  MAX_MODEL_LEN: 32768
+  GPU_MEMORY_UTILIZATION: 0.3
+  MAX_NUM_SEQS: 16
+  MAX_NUM_BATCHED_TOKENS: 8192
+args:
+  enable-prefix-caching: true
+  enable-prompt-tokens-details: true
+  enable-auto-tool-choice: true
+  tool-call-parser: hermes
+essential: [enable-auto-tool-choice]
+capabilities: [chat, knowledge, tools, json-schema, recall]
+evidence:
+  - kind: flags-accepted
+    detail: vLLM 0.35.0's parser accepts the command. It has not run on a GPU.
