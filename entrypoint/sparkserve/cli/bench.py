@@ -1,0 +1,151 @@
+"""`sparkserve bench` and `sparkserve bench compare`"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from sparkserve.cli.live import live_progress
+from sparkserve.cli.output import print_findings, print_json
+from sparkserve.cli.probing import (
+    MAX_TOKENS,
+    add_server_options,
+    check_writable,
+    find_target,
+    list_of,
+    one_of,
+    real_number,
+    whole_number,
+    write,
+)
+from sparkserve.plan.findings import has_errors
+from sparkserve.probe.bench import Settings, bench
+from sparkserve.probe.compare import compare
+from sparkserve.probe.markdown import benchmark_markdown, comparison_markdown
+from sparkserve.probe.plot import plot
+from sparkserve.probe.results import load
+from sparkserve.probe.workloads import WORKLOADS
+
+MAX_STREAMS = 512
+
+
+def _svg(text: str) -> Path:
+    if not text.lower().endswith(".svg"):
+        raise argparse.ArgumentTypeError("the plot is an SVG picture, so end its name in .svg")
+    return Path(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "`sparkserve bench compare A.json B.json` compares two saved results."
+    add_server_options(parser)
+    usual = Settings()
+    add = parser.add_argument_group(
+        "what to measure", "Every combination of the lists is a case."
+    ).add_argument
+    add(
+        "--prompt-tokens",
+        type=list_of(whole_number(1, MAX_TOKENS)),
+        default=(),
+        metavar="A,B",
+        help=f"default: {','.join(map(str, usual.preferred_prompt_tokens))}, as far as they fit the context",
+    )
+    add(
+        "--output-tokens",
+        type=whole_number(1, 2**17),
+        default=usual.output_tokens,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    add(
+        "--concurrency",
+        type=list_of(whole_number(1, MAX_STREAMS)),
+        default=usual.concurrency,
+        metavar="A,B",
+        help="streams at once (default: 1)",
+    )
+    add(
+        "--workload",
+        type=list_of(one_of(WORKLOADS)),
+        default=usual.workloads,
+        metavar="A,B",
+        help=f"of {', '.join(WORKLOADS)} (default: prose)",
+    )
+    add(
+        "--depth",
+        type=list_of(whole_number(0, MAX_TOKENS)),
+        default=usual.depths,
+        metavar="A,B",
+        help="tokens of context loaded before the prompt (default: 0)",
+    )
+    add("--runs", type=whole_number(1, 1000), default=usual.runs, metavar="N", help="default: %(default)s")
+    add(
+        "--warmup",
+        type=whole_number(0, 100),
+        default=usual.warmup,
+        metavar="N",
+        help="runs of each case that are thrown away (default: %(default)s)",
+    )
+    add("--temperature", type=real_number(0, 2), help="default: the server's")
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print JSON, not a Markdown table")
+    add("--save", type=Path, metavar="FILE", help="also write the JSON to a file")
+    add("--plot", type=_svg, metavar="FILE.svg", help="also draw the results")
+    add("--note", metavar="TEXT", help="kept with the results: say what sparkserve cannot see")
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    if argv and argv[0] == "compare":
+        parser = argparse.ArgumentParser(
+            prog=f"{parser.prog} compare",
+            description="show what differs between two benchmarks, and whether a change exceeds the noise",
+        )
+        parser.add_argument("a", type=Path, metavar="A.json", help="saved results, or a report")
+        parser.add_argument("b", type=Path, metavar="B.json", help="the results to judge against A")
+        parser.add_argument("--json", action="store_true", help="print JSON, not Markdown tables")
+        return parser.parse_args(argv[1:], argparse.Namespace(compare=True))
+    return parser.parse_args(argv, argparse.Namespace(compare=False))
+
+
+def _compare(args: argparse.Namespace) -> int:
+    comparison = compare(load(args.a), load(args.b))
+    if args.json:
+        print_json(asdict(comparison))
+    else:
+        print(comparison_markdown(comparison))
+    return 0
+
+
+def execute(args: argparse.Namespace) -> int:
+    if args.compare:
+        return _compare(args)
+    for path in filter(None, (args.save, args.plot)):
+        check_writable(path)
+    target = find_target(args)
+    settings = Settings(
+        prompt_tokens=args.prompt_tokens,
+        output_tokens=args.output_tokens,
+        concurrency=args.concurrency,
+        workloads=args.workload,
+        depths=args.depth,
+        runs=args.runs,
+        warmup=args.warmup,
+        temperature=args.temperature,
+        note=args.note,
+    )
+    with live_progress() as progress:
+        benchmark = bench(target, settings, progress)
+    try:
+        # An empty result must not replace an earlier one.
+        if args.save and benchmark.results:
+            write(args.save, benchmark.model_dump_json(indent=2) + "\n")
+        if args.plot and benchmark.results:
+            write(args.plot, plot(benchmark))
+    finally:
+        if args.json:
+            print_json(benchmark.model_dump(mode="json"))
+        else:
+            print(benchmark_markdown(benchmark), flush=True)
+    print_findings(benchmark.findings)
+    if benchmark.interrupted:
+        return 130
+    return 1 if has_errors(benchmark.findings) else 0

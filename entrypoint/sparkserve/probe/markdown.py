@@ -1,0 +1,157 @@
+"""Results as Markdown that reads well in a terminal and can be pasted into a forum."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sparkserve.plan.findings import Finding
+from sparkserve.probe.compare import Comparison
+from sparkserve.probe.results import Benchmark, Case, Result
+from sparkserve.probe.smoke import Outcome
+from sparkserve.probe.stack import flatten
+from sparkserve.probe.tally import FLAGS
+from sparkserve.probe.text import excerpt
+
+HEADINGS = {
+    "ttft_s": "cold TTFT s",
+    "warm_ttft_s": "warm TTFT s",
+    "prefill_tok_s": "prefill tok/s",
+    "decode_tok_s": "decode tok/s",
+    "aggregate_decode_tok_s": "total decode tok/s",
+    "cache_hit_rate": "cold cache hits",
+    "warm_cache_hit_rate": "warm cache hits",
+    "spec_acceptance_rate": "drafts accepted",
+}
+_ALWAYS_SHOWN = ("ttft_s", "prefill_tok_s", "decode_tok_s")
+_LONGEST_TEXT = 4000
+
+
+def literal(value: object) -> str:
+    """Somebody else's text as a code span, in which nothing is markup."""
+    if value is None:
+        return "-"
+    text = excerpt(value if isinstance(value, str) else json.dumps(value), _LONGEST_TEXT)
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    space = " " if "`" in text or not text else ""
+    return f"{fence}{space}{text}{space}{fence}"
+
+
+def escape(text: str) -> str:
+    """A sentence that may quote somebody else's text."""
+    return re.sub(r"[\\`*\[\]<>&]|(?<!\w)_", r"\\\g<0>", excerpt(text, _LONGEST_TEXT))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [[cell.replace("|", "\\|") for cell in row] for row in (headings, *rows)]
+    # One long cell should not stretch every row.
+    widths = [max(3, min(max(map(len, column)), 44)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def number(metric: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    if metric.endswith("_rate"):
+        return f"{value:.0%}"
+    decimals = 0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3
+    return f"{value:,.{decimals}f}"
+
+
+def _with_spread(result: Result, metric: str) -> str:
+    text, spread = number(metric, getattr(result, metric)), result.spread.get(metric)
+    if spread is None or (low := number(metric, spread.min)) == (high := number(metric, spread.max)):
+        return text
+    return f"{text} ({low}-{high})"
+
+
+def _notes(result: Result) -> str:
+    counts = {"failed": result.failed, "short": result.short}
+    notes = [f"{count} of {result.requests} {kind}" for kind, count in counts.items() if count]
+    if others := sum(failure.count for failure in result.failures if failure.phase != "cold"):
+        notes.append(f"{others} other requests failed")
+    return ", ".join(notes + result.flags)
+
+
+def _results_table(results: Sequence[Result]) -> str:
+    columns = {"workload": [result.workload for result in results]}
+    if any(result.depth for result in results):
+        columns["depth"] = [f"{result.depth:,}" for result in results]
+    columns["prompt"] = [f"{result.prompt_tokens:,}" for result in results]
+    columns["streams"] = [str(result.concurrency) for result in results]
+    parallel = any(result.concurrency > 1 for result in results)
+    for metric, heading in HEADINGS.items():
+        measured = any(getattr(result, metric) is not None for result in results)
+        if metric in _ALWAYS_SHOWN or (measured and (parallel or not metric.startswith("aggregate"))):
+            columns[heading] = [_with_spread(result, metric) for result in results]
+    if any(notes := [_notes(result) for result in results]):
+        columns["notes"] = notes
+    return table(list(columns), zip(*columns.values(), strict=True))
+
+
+def facts_list(facts: Mapping[str, Any]) -> str:
+    return "\n".join(f"- {escape(name)}: {literal(value)}" for name, value in flatten(facts).items())
+
+
+def _stack_list(stack: Mapping[str, Any]) -> str:
+    lines = []
+    for name, value in stack.items():
+        if name == "arguments" and isinstance(value, list):
+            lines.append(f"- {name}: {literal(shlex.join(map(str, value)))}")
+        elif isinstance(value, Mapping):
+            if parts := [f"{escape(part)} {literal(item)}" for part, item in flatten(value).items()]:
+                lines.append(f"- {name}: {', '.join(parts)}")
+        elif value is not None:
+            lines.append(f"- {name}: {literal(value)}")
+    return "\n".join(lines)
+
+
+def benchmark_markdown(benchmark: Benchmark) -> str:
+    results = benchmark.results
+    parts = ["Nothing was measured."]
+    if results:
+        parts = [
+            _results_table(results),
+            f"Median (lowest-highest), {results[0].output_tokens:,} output tokens. Prefill and decode are "
+            "per stream, from cold runs. Failed and short requests are left out.",
+        ]
+    flags = dict.fromkeys(flag for result in results for flag in result.flags)
+    parts += [f"**{flag}**: {FLAGS[flag][0]}." for flag in flags]
+    return "\n\n".join([*parts, _stack_list(benchmark.stack)])
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    stack = [(escape(item.name), literal(item.a), literal(item.b)) for item in comparison.stack]
+    changes = [
+        (
+            escape(str(Case(item.workload, item.depth, item.prompt_tokens, item.concurrency))),
+            HEADINGS[item.metric],
+            number(item.metric, item.a),
+            number(item.metric, item.b),
+            "-" if item.change is None else f"{item.change:+.1%}",
+            "-" if item.noise is None else f"{item.noise:.1%}",
+            item.verdict,
+        )
+        for item in comparison.changes
+    ]
+    parts = [
+        table(("stack", "A", "B"), stack) if stack else "The stacks are the same.",
+        table(("case", "figure", "A", "B", "change", "noise", "B is"), changes)
+        if changes
+        else "No case was measured in both.",
+    ]
+    for side, cases in (("A", comparison.only_in_a), ("B", comparison.only_in_b)):
+        if cases:
+            parts.append(f"Only in {side}: {escape('; '.join(cases))}.")
+    return "\n\n".join(parts)
+
+
+def smoke_markdown(outcomes: Sequence[Outcome]) -> str:
+    rows = [(item.check, item.status, escape(item.detail), escape(item.cause or "")) for item in outcomes]
+    return table(("check", "result", "seen", "likely cause"), rows)
+
+
+def findings_markdown(findings: Iterable[Finding]) -> str:
+    return "\n".join(f"- **{item.level}** {escape(item.message)} ({item.code})" for item in findings)

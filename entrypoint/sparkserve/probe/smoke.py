@@ -1,0 +1,88 @@
+"""Is the server right? Runs the checks that fit what the model is said to do."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sparkserve.probe import checks, recall, tool_checks
+from sparkserve.probe.client import connect
+from sparkserve.probe.examiner import Examiner, Failed, Skipped
+from sparkserve.probe.progress import Progress
+from sparkserve.probe.target import Target
+
+_Check = Callable[[Examiner], Awaitable[str]]
+
+# By name: the capability that each needs. `reasoning` and `tool-markup` also read the answers before them.
+CHECKS: dict[str, tuple[str, _Check]] = {
+    "known-answers": ("chat", checks.known_answers),
+    "knowledge": ("knowledge", checks.knowledge),
+    "repetition": ("chat", checks.repetition),
+    "streaming": ("chat", checks.streaming),
+    "tool-call": ("tools", tool_checks.tool_call),
+    "tool-result": ("tools", tool_checks.tool_result),
+    "tool-restraint": ("tools", tool_checks.tool_restraint),
+    "tool-markup": ("tools", tool_checks.tool_leak),
+    "reasoning": ("reasoning", checks.reasoning),
+    "json-schema": ("json-schema", checks.json_schema),
+    "recall": ("recall", recall.recall),
+}
+CAPABILITIES = tuple(dict.fromkeys(capability for capability, _ in CHECKS.values()))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    check: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class Smoke:
+    model: str
+    outcomes: list[Outcome]
+
+    @property
+    def passed(self) -> bool:
+        statuses = {outcome.status for outcome in self.outcomes}
+        return "passed" in statuses and "failed" not in statuses
+
+    def as_json(self) -> dict[str, Any]:
+        checks = [vars(outcome) for outcome in self.outcomes]
+        return {"format": 1, "model": self.model, "passed": self.passed, "checks": checks}
+
+
+async def _run(name: str, examiner: Examiner) -> Outcome:
+    capability, check = CHECKS[name]
+    stated = examiner.client.target.capabilities
+    asked_for = name == "recall" and examiner.recall_tokens is not None
+    if stated is not None and capability not in stated and not asked_for:
+        return Outcome(name, "skipped", f"`{capability}` is not among the model's capabilities")
+    if examiner.lost:
+        return Outcome(name, "skipped", "the server stopped answering")
+    examiner.progress.step(name)
+    try:
+        return Outcome(name, "passed", await check(examiner))
+    except Failed as failure:
+        return Outcome(name, "failed", failure.seen, failure.cause)
+    except Skipped as reason:
+        return Outcome(name, "skipped", str(reason))
+
+
+async def _smoke(target: Target, recall_tokens: int | Literal["full"] | None, progress: Progress) -> Smoke:
+    async with connect(target) as client:
+        examiner = Examiner(client, progress, recall_tokens)
+        examiner.thinks = examiner.claims("reasoning")
+        progress.begin(len(CHECKS))
+        outcomes = []
+        for name in CHECKS:
+            outcomes.append(await _run(name, examiner))
+            progress.advance()
+        return Smoke(client.quote(client.model), outcomes)
+
+
+def smoke(
+    target: Target, recall_tokens: int | Literal["full"] | None = None, progress: Progress | None = None
+) -> Smoke:
+    return asyncio.run(_smoke(target, recall_tokens, progress or Progress()))
