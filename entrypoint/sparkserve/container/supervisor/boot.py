@@ -1,0 +1,226 @@
+"""One life of the engine, from its start to the moment that nothing of it is left."""
+
+import errno
+import re
+import signal
+import socket
+import time
+from collections.abc import Mapping
+
+from sparkserve.container.diagnosis.explain import Diagnoser
+from sparkserve.container.supervisor.client import PROBE_TAG
+from sparkserve.container.supervisor.hang import Silence, judge
+from sparkserve.container.supervisor.job import Failure, Job, Remedy
+from sparkserve.container.supervisor.journal import Journal
+from sparkserve.container.supervisor.memory import MemoryGuard, oom_kills
+from sparkserve.container.supervisor.output import Output
+from sparkserve.container.supervisor.probe import Probe
+from sparkserve.container.supervisor.processes import Family
+from sparkserve.container.supervisor.state import PHASES, duration
+from sparkserve.plan.findings import Finding, error, refuse
+
+# A line that vLLM logs as one step ends is the sign that the next has begun.
+_PHASE_MARKERS = {
+    "Loading model from scratch": "weights",
+    "Starting to load model": "weights",
+    "Model loading took": "compile",
+    "Dynamo bytecode transform time": "compile",
+    "Available KV cache memory": "kv-cache",
+    "KV cache size:": "kv-cache",
+    "JIT kernel warmup starting": "graphs",
+    "Capturing CUDA graphs": "graphs",
+    "init engine (profile, create kv cache, warmup model) took": "server",
+    "Starting vLLM server on": "server",
+    "Application startup complete": "answer",
+}
+_PHASE_MARKER = re.compile("|".join(map(re.escape, _PHASE_MARKERS)))
+_PROGRESS_BAR = re.compile(r"(Loading \w+ checkpoint shards|Capturing CUDA graphs)[^\r\n%]{0,80}?(\d{1,3}%)")
+_DOOM_MARKERS = ("EngineCore failed to start", "WorkerProc failed to start")
+_LATE_COMPILE = " during inference: "
+
+_DOOM_GRACE = 30.0
+"""vLLM does not always exit after it has said that it failed."""
+_RECENT = 60.0
+"""An error or an OOM kill that the engine outlived by this long is not what ends it."""
+_READ_THE_LOG = "`sparkserve logs` shows its last words."
+
+
+def _check_port(job: Job) -> None:
+    """vLLM finds this out only after its imports."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(job.bind_address.strip("[]"), job.port)[0]
+        socket.create_server(address[:2], family=family).close()
+    except OSError as problem:
+        raise refuse(
+            "port-in-use" if problem.errno == errno.EADDRINUSE else "cannot-listen",
+            f"cannot listen on {job.bind_address} port {job.port}: {problem.strerror}",
+            "Stop what listens there (`sparkserve status` lists our servers), or change PORT or "
+            "BIND_ADDRESS in .env.",
+        ) from problem
+
+
+def exit_words(status: int) -> str:
+    return (
+        f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        if status < 0
+        else (f"exited with status {status}")
+    )
+
+
+class Boot:
+    """Starts the engine, or raises `Refusal`. Call `check` until it gives a symptom, then `end`."""
+
+    def __init__(self, job: Job, env: Mapping[str, str], journal: Journal) -> None:
+        self.served_since: float | None = None
+        self._job = job
+        self._tunables = job.tunables
+        self._journal = journal
+        self._diagnoser = Diagnoser(several_nodes=job.nodes > 1)
+        self._guard = MemoryGuard(job.tunables)
+        self._probe: Probe | None = None
+        self._booting = True
+        self._started_at = self._checked_at = self._surveyed_at = time.monotonic()
+        self._inspected_at = self._compiled_at = self._resumed_at = 0.0
+        self._doomed_at: float | None = None
+        self._suspended_since: float | None = None
+        self._oom_kills = [oom_kills()] * 2
+        if job.rank == 0:
+            _check_port(job)
+        try:
+            self._family = Family.spawn(job.argv, {"PYTHONUNBUFFERED": "1", **env})
+        except OSError as problem:
+            raise refuse(
+                "engine-missing",
+                f"cannot run {job.argv[0]}: {problem.strerror}",
+                "Rebuild the image with `sparkserve image build`, then run `sparkserve image verify`.",
+            ) from problem
+        self._output = Output(self._family.output, journal, self._read)
+
+    @property
+    def models(self) -> list[str]:
+        """The served names, once a completion has come back. Always empty on a worker."""
+        return self._probe.models if self._probe else []
+
+    def mark_ready(self) -> None:
+        self._booting = False
+        self.served_since = time.monotonic()
+        self._diagnoser.forget_errors()
+        self._family.survey()
+
+    def _read(self, text: str) -> None:
+        if PROBE_TAG in text:
+            text = "".join(line for line in text.splitlines(keepends=True) if PROBE_TAG not in line)
+        self._journal.write(text)
+        for notice in self._diagnoser.feed(text):
+            self._journal.warn(notice)
+        if _LATE_COMPILE in text:
+            self._compiled_at = time.monotonic()
+        if not self._booting:
+            return
+        for marker in _PHASE_MARKER.findall(text):
+            self._journal.enter(_PHASE_MARKERS[marker])
+        if bars := _PROGRESS_BAR.findall(text):
+            self._journal.set_detail(bars[-1][1])
+        if self._doomed_at is None and any(marker in text for marker in _DOOM_MARKERS):
+            self._doomed_at = time.monotonic()
+
+    def check(self) -> Finding | None:
+        now = time.monotonic()
+        if now - self._checked_at > _RECENT:  # The container was paused, and the engine with it.
+            self._started_at += now - self._checked_at
+            self._resumed_at = now
+        self._checked_at = now
+        if (status := self._family.poll()) is not None:
+            moment = "while starting" if self._booting else "while serving"
+            return error("engine-exited", f"vLLM {exit_words(status)} {moment}", _READ_THE_LOG)
+        if symptom := self._guard.check(now) or (self._probe and self._probe.problem):
+            return symptom
+        if now - self._inspected_at < min(1, self._tunables.probe_interval):
+            return None
+        self._inspected_at = now
+        self._keep_books(now)
+        return self._check_suspended(now) or (self._check_boot if self._booting else self._check_hang)(now)
+
+    def _keep_books(self, now: float) -> None:
+        self._family.track_shared_memory()
+        if now - self._surveyed_at > _RECENT:
+            self._surveyed_at = now
+            self._family.survey()
+            self._oom_kills = [self._oom_kills[1], oom_kills()]
+            if self._probe and not self._booting:
+                self._diagnoser.forget_errors(before=self._probe.advanced_at - _RECENT)
+
+    def _check_suspended(self, now: float) -> Finding | None:
+        if not (name := self._family.suspended()):
+            self._suspended_since = None
+        elif self._suspended_since is None:
+            self._suspended_since = now
+        elif now - self._suspended_since >= self._tunables.probe_interval:
+            return error(
+                "engine-suspended",
+                f"the engine hung: its process {name} was stopped by a signal",
+                "Find out what sent SIGSTOP. To pause a server on purpose, use `docker pause`.",
+            )
+        return None
+
+    def _check_boot(self, now: float) -> Finding | None:
+        phase = self._journal.state.phase
+        if self._job.rank > 0:
+            self._family.survey()
+        elif not self._probe and self._family.listens_on(self._job.port):
+            # Not before: whatever else took the port in the meantime must not pass for our server.
+            self._probe = Probe(self._job)
+        if self._doomed_at is not None and now - self._doomed_at > _DOOM_GRACE:
+            return error("engine-exited", "vLLM failed to start and did not exit", _READ_THE_LOG)
+        if now - self._started_at > self._tunables.boot_timeout:
+            return error(
+                "boot-timeout",
+                f"no answer after {duration(now - self._started_at)}; the last phase was: {PHASES[phase]}",
+                f"If the log shows steady work, raise BOOT_TIMEOUT (now {self._tunables.boot_timeout:g}) "
+                "in .env. Compiled kernels are kept, so the next boot gets further.",
+            )
+        return None
+
+    def _check_hang(self, now: float) -> Finding | None:
+        if not self._probe:  # A worker has no server to ask. The head's probe runs through it.
+            return None
+        step = now - max(self._probe.stepped_at, self._resumed_at)
+        late = step > min(2 * self._tunables.probe_interval, self._tunables.hang_timeout / 2)
+        if late and self._family.compiling():
+            self._compiled_at = now
+        token = now - max(self._probe.advanced_at, self._resumed_at)
+        return judge(Silence(step, now - self._compiled_at, token), self._tunables.hang_timeout)
+
+    def end(self, symptom: Finding | None) -> Failure | None:
+        """Clean the engine away and explain `symptom`. Without one, report only what the log proves."""
+        served, self._booting = self.served_since is not None, False
+        if self._probe:
+            self._probe.close()
+        code = symptom.code if symptom else ""
+        # What an engine says while it is being stopped is not why it was stopped.
+        died = code in ("engine-exited", "engine-dead", "no-first-answer", "completions-fail")
+        cause = self._diagnoser.cause()
+        urgent = code in ("memory-guard", "engine-suspended")
+        survivors = self._family.end(0 if urgent else self._tunables.stop_timeout)
+        self._output.drain()
+        if died:
+            cause = self._diagnoser.cause()
+        if survivors:
+            stuck = error(
+                "engine-unkillable",
+                f"processes {survivors} outlived SIGKILL, so they are stuck in the kernel or the GPU driver",
+                "Reboot this host. Another start would only compete with them for memory.",
+            )
+            return Failure((*filter(None, [symptom]), stuck), "none")
+        if symptom and urgent:
+            return Failure((symptom,), "restart" if served and code != "memory-guard" else "none")
+        if died and (not cause or cause.secondary) and oom_kills() != self._oom_kills[0]:
+            self._diagnoser.feed("Out of memory: Killed process\n")
+            cause = self._diagnoser.cause()
+        if cause and (symptom or cause.recognised):
+            found = (cause.finding,) if died or not symptom else (cause.finding, symptom)
+            remedy: Remedy = "restart" if served else "retry" if cause.transient else "none"
+            return Failure(found, remedy, cause.secondary)
+        if symptom:
+            return Failure((symptom,), "restart" if served else "none", secondary=code != "engine-exited")
+        return None

@@ -1,0 +1,33 @@
+"""Tells a hung engine from a slow one."""
+
+from dataclasses import dataclass
+
+from sparkserve.container.supervisor.state import duration
+from sparkserve.plan.findings import Finding, error
+
+# An engine that steps or compiles but moves no token gets this many times HANG_TIMEOUT.
+BUSY_ALLOWANCE = 6
+
+
+@dataclass(frozen=True)
+class Silence:
+    """Seconds since each sign of life."""
+
+    step: float
+    compiler: float
+    token: float
+
+
+def judge(silence: Silence, hang_timeout: float) -> Finding | None:
+    if min(silence.step, silence.compiler) > hang_timeout:
+        message = f"the engine hung: no step, token or kernel compile for {duration(silence.step)}"
+    elif silence.token > BUSY_ALLOWANCE * hang_timeout:
+        message = f"the engine looks busy, but no request has advanced for {duration(silence.token)}"
+    else:
+        return None
+    return error(
+        "engine-hung",
+        message,
+        f"If one step can really take that long, raise HANG_TIMEOUT (now {hang_timeout:g}) in .env "
+        "or lower MAX_NUM_BATCHED_TOKENS.",
+    )

@@ -1,0 +1,205 @@
+"""The supervisor of rank 0. It decides when every rank boots, restarts or gives up."""
+
+import time
+import uuid
+from dataclasses import replace
+from typing import NoReturn
+
+from sparkserve.container.supervisor.boot import Boot
+from sparkserve.container.supervisor.job import Failure
+from sparkserve.container.supervisor.link import HeadLink, Order, Report, beat
+from sparkserve.container.supervisor.preparation import Preparation
+from sparkserve.container.supervisor.rank import Rank
+from sparkserve.container.supervisor.state import duration
+from sparkserve.plan.findings import Finding, Refusal, error
+
+BOOT_RETRIES = 2
+_MAX_DELAY = 300.0
+
+
+def _from_rank(rank: int, finding: Finding) -> Finding:
+    return replace(finding, message=f"rank {rank}: {finding.message}")
+
+
+class Head(Rank):
+    """A single node is a head without workers."""
+
+    _link: HeadLink | None = None
+    _boot = ""
+    _boot_began = 0.0
+    _retries = 0
+    _served = False
+
+    def run(self, preparation: Preparation | None) -> NoReturn:
+        """Ends in `Refusal` or `Stopped`."""
+        try:
+            if preparation:
+                self._listen(quietly=True)
+                self.finish_preparing(preparation)
+            while True:
+                self._gather()
+                self._recover(self._serve())
+        except Refusal as refusal:
+            self.journal.fail("failed", refusal.findings)
+            self._order(Order(action="give-up", findings=tuple(self.state.last_failure)))
+            if self._link:
+                self.wait(3 * beat(self.job))  # Long enough for the workers to hear of it.
+            raise
+        finally:
+            if self.state.status != "failed":
+                self._order(Order(action="wait"))
+
+    def _order(self, order: Order) -> None:
+        if self._link:
+            self._link.order = order
+
+    def _listen(self, *, quietly: bool = False) -> None:
+        """After a reboot the head's address can come up later than its container."""
+        if self.job.nodes > 1 and not self._link:
+            try:
+                self._link = HeadLink(self.job)
+            except Refusal:
+                if not quietly:
+                    raise
+
+    def _reports(self, since: float = 0) -> dict[int, Report]:
+        """The reports of the workers that are in touch."""
+        since = max(since, time.monotonic() - self.tunables.peer_silence)
+        heard = dict(self._link.heard) if self._link else {}
+        return {rank: report for rank, (moment, report) in sorted(heard.items()) if moment > since}
+
+    def _gather(self) -> None:
+        """Wait until every worker is in touch and has no engine."""
+        if self.job.nodes == 1:
+            return
+        self.journal.enter("peers")
+        began = time.monotonic()
+        while True:
+            overdue = time.monotonic() - began > self.tunables.peer_timeout
+            try:
+                self._listen(quietly=not overdue)
+                if self._workers_are_idle(began, overdue):
+                    return
+            except Refusal as refusal:
+                if not self.job.hold:
+                    raise
+                # Waiting costs nothing, so report the failure and still boot if the ranks turn up.
+                if self.state.status != "failed" or list(refusal.findings) != self.state.last_failure:
+                    self.journal.fail("failed", refusal.findings)
+            self.pause()
+
+    def _workers_are_idle(self, since: float, overdue: bool) -> bool:
+        reports = self._reports(since)
+        for rank, report in reports.items():
+            if report.activity == "refused" and report.failure:
+                raise Refusal(*(_from_rank(rank, finding) for finding in report.failure.findings))
+        missing = [rank for rank in range(1, self.job.nodes) if rank not in reports]
+        if missing and overdue:
+            raise Refusal(
+                error(
+                    "peer-missing",
+                    f"no word from rank {', '.join(map(str, missing))} "
+                    f"within PEER_TIMEOUT={self.tunables.peer_timeout:g} s",
+                    "Check that the node is on, that its container runs (`sparkserve status`) and that it "
+                    f"can reach {self.job.master_address} port {self.job.peer_port}.",
+                )
+            )
+        notes = [f"rank {rank} is not in touch" for rank in missing]
+        notes += [
+            f"rank {rank} is {each.activity}" for rank, each in reports.items() if each.activity != "idle"
+        ]
+        self.journal.set_detail(", ".join(notes))
+        return not notes
+
+    def _serve(self) -> Failure:
+        self._boot, self._boot_began, self._served = uuid.uuid4().hex, time.monotonic(), False
+        self._order(Order(action="boot", boot=self._boot))
+        self._joined: set[int] = set()
+        self._first_abroad: Failure | None = None
+        own = self.run_engine(self._answered, self._a_worker_is_down)
+        if self.job.nodes == 1:
+            assert own
+            return own
+        if own:
+            own = replace(own, findings=tuple(_from_rank(0, finding) for finding in own.findings))
+        suspects = [failure for failure in (self._first_abroad, own) if failure]
+        self._order(Order(action="wait", findings=suspects[0].findings))
+        if all(failure.secondary for failure in suspects):
+            suspects += self._hear_workers_out()
+        first = next((failure for failure in suspects if not failure.secondary), suspects[0])
+        self._order(Order(action="wait", findings=first.findings))
+        return first
+
+    def _answered(self, boot: Boot) -> bool:
+        if boot.models:
+            self._served, self._retries = True, 0
+            self._order(Order(action="serve", boot=self._boot))
+        return self._served
+
+    def _a_worker_is_down(self) -> bool:
+        reports = self._reports()
+        for rank in range(1, self.job.nodes):
+            if failure := self._trouble_of(rank, reports.get(rank)):
+                self._first_abroad = failure
+                return True
+            for finding in reports[rank].warnings:
+                self.journal.warn(_from_rank(rank, finding))
+        return False
+
+    def _trouble_of(self, rank: int, report: Report | None) -> Failure | None:
+        if report is None:
+            message = f"rank {rank} has been silent for {self.tunables.peer_silence:g} s"
+        elif report.boot != self._boot:
+            if rank not in self._joined and report.activity == "idle":
+                return None
+            message = f"the supervisor of rank {rank} was restarted"
+        elif report.failure:
+            findings = tuple(_from_rank(rank, finding) for finding in report.failure.findings)
+            return replace(report.failure, findings=findings)
+        elif report.activity == "running":
+            self._joined.add(rank)
+            return None
+        else:
+            message = f"rank {rank} lost touch with the head and stopped its engine"
+        fix = "Check that node and its link. All ranks boot again once it is back."
+        return Failure((error("peer-lost", message, fix),), "restart")
+
+    def _hear_workers_out(self) -> list[Failure]:
+        """A rank that dies is often noticed elsewhere before it has said why."""
+        asked = time.monotonic()
+
+        def settled() -> bool:
+            reports = self._reports(asked)
+            done = [report for report in reports.values() if report.activity != "running"]
+            return len(done) == self.job.nodes - 1
+
+        self.wait(self.tunables.peer_silence + beat(self.job), settled)
+        reports = self._reports()
+        return [
+            failure
+            for rank in range(1, self.job.nodes)
+            if (report := reports.get(rank)) is None or report.failure or report.boot != self._boot
+            if (failure := self._trouble_of(rank, report))
+        ]
+
+    def _recover(self, failure: Failure) -> None:
+        """Wait until the next boot is due, or raise `Refusal` if there is to be none."""
+        if failure.remedy == "none":
+            raise Refusal(*failure.findings)
+        if failure.remedy == "retry":
+            count, limit = self._retries + 1, BOOT_RETRIES
+            summary = f"the boot failed {count} times in a row"
+        else:
+            count, limit = self.state.restarts + 1, self.tunables.max_restarts
+            summary = f"the server went down again after {count - 1} restarts (MAX_RESTARTS={limit})"
+        if count > limit:
+            fix = "Put the cause right, then start again. logs/first-failure.log shows how it began."
+            raise Refusal(*failure.findings, error("gave-up", f"{summary}, so it stays down", fix))
+        if failure.remedy == "retry":
+            self._retries = count
+        else:
+            self.state.restarts = count
+        self.journal.fail("restarting", failure.findings)
+        delay = min(self.tunables.restart_delay * 2 ** min(count - 1, 10), _MAX_DELAY)
+        self.journal.say(f"{failure.remedy.capitalize()} {count} of {limit} in {duration(delay)}.")
+        self.wait(delay)

@@ -1,0 +1,61 @@
+"""What the supervisor is asked to run, and how a run of it can end."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from sparkserve.plan.findings import Finding
+from sparkserve.plan.supervision import Supervision
+
+Progress = Callable[[str | Finding], None]
+"""Shows a line of progress, or records a warning."""
+
+Prepare = Callable[[Progress], Mapping[str, str]]
+"""Runs once, in a forked child, before the first boot. Returns more environment or raises `Refusal`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    recipe: str
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)
+    state_dir: Path
+    bind_address: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    secrets: Sequence[str] = field(default=(), repr=False)
+    launch_id: str = ""
+    """Names one start by the launcher, and is the same on every node."""
+    rank: int = 0
+    nodes: int = 1
+    master_address: str = "127.0.0.1"
+    master_port: int = 29501
+    tunables: Supervision = field(default_factory=Supervision)
+    hold: bool = False
+    """Stay alive and unhealthy after giving up, so that a restart policy cannot make a loop of it."""
+    prepare: Prepare | None = None
+
+    @property
+    def peer_port(self) -> int:
+        """Where the head's supervisor listens for the other ranks' supervisors."""
+        return self.master_port + 1
+
+    @property
+    def fingerprint(self) -> str:
+        """Stays the same when Docker restarts the container, and changes when the user starts anew."""
+        return hashlib.sha256(json.dumps([self.launch_id, *self.argv]).encode()).hexdigest()[:16]
+
+
+Remedy = Literal["retry", "restart", "none"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    findings: tuple[Finding, ...]
+    remedy: Remedy
+    """`retry` a boot that lost a known race, `restart` what had been working, or do `none` of these."""
+    secondary: bool = False
+    """A failure on another rank could have caused this one."""

@@ -1,0 +1,51 @@
+"""Watches the host's memory. On a GB10 the GPU shares it, and running out freezes the machine."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from sparkserve.plan.findings import Finding, error
+from sparkserve.plan.supervision import Supervision
+
+
+def _read_counter(path: str, name: bytes) -> int | None:
+    _, found, rest = Path(path).read_bytes().partition(name)
+    return int(rest.split(maxsplit=1)[0]) if found else None
+
+
+def available_mib() -> int:
+    kib = _read_counter("/proc/meminfo", b"MemAvailable:")
+    if kib is None:
+        raise OSError("/proc/meminfo has no MemAvailable; set MEMORY_GUARD_MIB=0 to run without the guard")
+    return kib >> 10
+
+
+def oom_kills() -> int | None:
+    """How many processes the kernel has killed for lack of memory, where it tells."""
+    try:
+        return _read_counter("/proc/vmstat", b"\noom_kill ")
+    except OSError:
+        return None
+
+
+class MemoryGuard:
+    def __init__(self, tunables: Supervision, measure: Callable[[], int] = available_mib) -> None:
+        self._floor = tunables.memory_guard_mib
+        self._patience = tunables.memory_guard_seconds
+        self._measure = measure
+        self._low_since: float | None = None
+
+    def check(self, now: float) -> Finding | None:
+        if not self._floor or (available := self._measure()) >= self._floor:
+            self._low_since = None
+            return None
+        if self._low_since is None:
+            self._low_since = now
+        if now - self._low_since < self._patience:
+            return None
+        return error(
+            "memory-guard",
+            f"stopped vLLM before the host could freeze: {available} MiB of memory was available, "
+            f"and it had been under MEMORY_GUARD_MIB={self._floor} for {now - self._low_since:.0f} s",
+            "Stop other programs that hold memory (`sparkserve doctor` lists them), or lower "
+            "GPU_MEMORY_UTILIZATION, MAX_NUM_BATCHED_TOKENS or MAX_JOBS in .env. Then start again.",
+        )

@@ -1,0 +1,90 @@
+"""Runs a job's `prepare` in a forked child, so that its imports and its memory go when it is done."""
+
+import json
+import os
+import sys
+import time
+import traceback
+
+from sparkserve.container.diagnosis.explain import OWN_PREFIX, Diagnoser
+from sparkserve.container.supervisor.boot import exit_words
+from sparkserve.container.supervisor.job import Job, Prepare
+from sparkserve.container.supervisor.journal import Journal
+from sparkserve.container.supervisor.memory import MemoryGuard
+from sparkserve.container.supervisor.output import Output
+from sparkserve.container.supervisor.processes import Family
+from sparkserve.container.supervisor.state import parse_findings
+from sparkserve.plan.findings import Finding, Refusal, error, refuse
+
+
+def _work(prepare: Prepare, result: int, folder_lock: int) -> None:
+    os.close(folder_lock)
+    warnings: list[Finding] = []
+    refusal: tuple[Finding, ...] = ()
+    env: dict[str, str] = {}
+
+    def progress(news: str | Finding) -> None:
+        if isinstance(news, Finding):
+            warnings.append(news)
+        else:
+            print(f"{OWN_PREFIX}{news}", flush=True)
+
+    try:
+        env = dict(prepare(progress))
+    except Refusal as problem:
+        refusal = problem.findings
+    except OSError as problem:
+        fix = "Check the path, its permissions and the free disk space, then start again."
+        refusal = (error("os-error", str(problem), fix),)
+    except Exception:
+        traceback.print_exc()
+        raise
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    with open(result, "w") as file:
+        outcome = {"env": env, "warnings": warnings, "refusal": refusal}
+        json.dump(outcome, file, default=Finding.as_json)
+
+
+class Preparation:
+    def __init__(self, job: Job, prepare: Prepare, journal: Journal, folder_lock: int) -> None:
+        self._journal = journal
+        self._guard = MemoryGuard(job.tunables)
+        self._diagnoser = Diagnoser()
+        self._result = os.memfd_create("prepared")
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._family = Family.fork(lambda: _work(prepare, self._result, folder_lock))
+        self._output = Output(self._family.output, journal, self._read)
+
+    def _read(self, text: str) -> None:
+        self._journal.write(text)
+        self._diagnoser.feed(text)
+        if OWN_PREFIX in text:
+            self._journal.set_detail(text.rpartition(OWN_PREFIX)[2].partition("\n")[0])
+
+    def poll(self) -> dict[str, str] | None:
+        """The extra environment, or None while the work goes on. Raises `Refusal` if it failed."""
+        if low_memory := self._guard.check(time.monotonic()):
+            raise Refusal(low_memory)
+        if (status := self._family.poll()) is None:
+            return None
+        self.end(0)
+        if status:
+            if cause := self._diagnoser.cause():
+                raise Refusal(cause.finding)
+            message = f"the checks before the boot {exit_words(status).replace('was', 'were')}"
+            raise refuse("prepare-failed", message, "`sparkserve logs` shows how far they got.")
+        with open(self._result) as file:
+            file.seek(0)
+            outcome = json.load(file)
+        for finding in parse_findings(outcome["warnings"]):
+            self._journal.warn(finding)
+        if outcome["refusal"]:
+            raise Refusal(*parse_findings(outcome["refusal"]))
+        return dict(outcome["env"])
+
+    def end(self, grace: float) -> None:
+        self._family.end(grace)
+        self._output.drain()
