@@ -28,6 +28,9 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         _refuse_unsupported(vllm_config)
+        if _is_deepseek_v4(vllm_config):
+            # Its layers would ask for Triton kernels to be compiled.
+            vllm_config.kernel_config.enable_jit_warmup = False
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "sparkserve_mods.cpu_engine.worker.TorchCpuWorker"
@@ -38,11 +41,15 @@ class TorchCpuPlatform(CpuPlatform):
         parallel.distributed_executor_backend = executor
 
 
+def _is_deepseek_v4(config: "VllmConfig") -> bool:
+    return config.model_config is not None and config.model_config.hf_config.model_type == "deepseek_v4"
+
+
 def _refuse_unsupported(config: "VllmConfig") -> None:
     if config.speculative_config is not None:
         raise unsupported("speculative decoding", "Remove --speculative-config.")
     model = config.model_config
-    if model is None or model.hf_config.model_type == "deepseek_v4":
+    if model is None or _is_deepseek_v4(config):
         return
     if (cache_dtype := config.cache_config.cache_dtype).startswith("fp8"):
         raise unsupported(f"--kv-cache-dtype {cache_dtype} for this model", "Remove that flag.")

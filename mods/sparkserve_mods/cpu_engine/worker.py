@@ -36,6 +36,10 @@ _OPERATORS = {
 class TorchCpuWorker(CPUWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         _install_operators()
+        if vllm_config.model_config.hf_config.model_type == "deepseek_v4":
+            from sparkserve_mods.cpu_engine.deepseek_v4.install import install
+
+            install()
         super().__init__(vllm_config, *args, **kwargs)
 
 

@@ -1,0 +1,97 @@
+"""vLLM's DeepSeek V4 and its DSpark drafter, with strict loading. Other checkpoints load as ever."""
+
+from vllm.config import VllmConfig
+from vllm.config.kernel import MEGA_MOE_BACKENDS
+from vllm.models import deepseek_v4 as stock
+
+from sparkserve_mods.deepseek_v4.dimensions import read_dimensions
+from sparkserve_mods.deepseek_v4.layout import DRAFTER_PREFIX, Format, drafter_tensors, target_tensors
+from sparkserve_mods.deepseek_v4.loading import Weights, load_strictly
+from sparkserve_mods.deepseek_v4.quantization import LoadError, PackedExpertsConfig
+from sparkserve_mods.moe.tensors import WIDTH_MULTIPLE
+
+
+class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        packed = _packed_config(vllm_config)
+        if packed and (problems := unsupported_options(packed.form, vllm_config)):
+            raise LoadError.listing(packed.form, problems)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._packed = packed
+
+    def is_unused_checkpoint_weight(self, name: str) -> bool:
+        """Lets vLLM skip the shards that hold only the drafter."""
+        return name.startswith(DRAFTER_PREFIX)
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        if self._packed is None:
+            return super().load_weights(weights)
+        table = target_tensors(self._packed.form, read_dimensions(self.config.to_dict()))
+        own = (entry for entry in weights if not self.is_unused_checkpoint_weight(entry[0]))
+        return load_strictly(self, self._packed, table, own, super().load_weights)
+
+
+class DSparkDeepseekV4ForCausalLM(stock.DSparkDeepseekV4ForCausalLM):
+    """The stock class skips expert names that it does not know, and then drafts with unset experts."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._packed = _packed_config(vllm_config)
+
+    def is_unused_checkpoint_weight(self, name: str) -> bool:
+        """Saves a second pass over the target's shards."""
+        return not name.startswith(DRAFTER_PREFIX)
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        if self._packed is None:
+            return super().load_weights(weights)
+        sizes = read_dimensions(self.config.to_dict())
+        if sizes.drafter is None:
+            raise LoadError.listing(self._packed.form, ["config.json describes no DSpark drafter"])
+        table = drafter_tensors(self._packed.form, sizes, sizes.drafter)
+        own = (entry for entry in weights if not self.is_unused_checkpoint_weight(entry[0]))
+        # After loading, vLLM points these two at the target's.
+        borrowed = ("model.embed_tokens.weight", "lm_head.weight")
+        return load_strictly(self, self._packed, table, own, super().load_weights, borrowed)
+
+
+def unsupported_options(form: Format, config: VllmConfig) -> list[str]:
+    """Options that would bypass the packed experts, or fail only after the weights have been read."""
+    parallel, model = config.parallel_config, config.model_config
+    sizes = read_dimensions(model.hf_config.to_dict())
+    ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
+    problems = [
+        f"{option} is not supported; remove it"
+        for option, chosen in (
+            ("--enable-expert-parallel", parallel.enable_expert_parallel),
+            ("--enable-lora", config.lora_config is not None),
+            ("--cpu-offload-gb", config.offload_config.uva.cpu_offload_gb > 0),
+            ("--offload-group-size", config.offload_config.prefetch.offload_group_size > 0),
+            (
+                f"--moe-backend {config.kernel_config.moe_backend}",
+                config.kernel_config.moe_backend in MEGA_MOE_BACKENDS,
+            ),
+        )
+        if chosen
+    ]
+    if sizes.expert_width % (ranks * WIDTH_MULTIPLE):
+        problems.append(
+            f"experts {sizes.expert_width} wide do not split over {ranks} ranks "
+            f"in blocks of {WIDTH_MULTIPLE}; change --tensor-parallel-size"
+        )
+    if getattr(model.hf_config, "topk_method", None) != "noaux_tc":
+        problems.append(
+            "config.json lacks topk_method, so vLLM would route without the gates' biases; "
+            """add --hf-overrides '{"topk_method": "noaux_tc"}'"""
+        )
+    speculation = config.speculative_config
+    if speculation and speculation.method in ("dspark", "mtp") and speculation.model == model.model:
+        if not (form.has_drafter and sizes.drafter):
+            problems.append("it has no usable drafter; remove --speculative-config")
+        elif speculation.method != "dspark":
+            problems.append('its drafter is DSpark; use "method": "dspark" in --speculative-config')
+    return problems
+
+
+def _packed_config(config: VllmConfig) -> PackedExpertsConfig | None:
+    return config.quant_config if isinstance(config.quant_config, PackedExpertsConfig) else None

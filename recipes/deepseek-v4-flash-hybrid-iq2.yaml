@@ -1,0 +1,44 @@
+# yaml-language-server: $schema=recipe.schema.json
+format: 1
+description: The original DeepSeek-V4-Flash on one Spark, with IQ2_XXS and Q2_K experts and no drafter
+model:
+  repo: bleysg/DeepSeek-V4-Flash-IQ2XXS-Q2K-FP8-120GB-target
+  revision: 4ce0d4ac6bd35b63b68dfc813d0ae07497c4bf49
+  size_gb: 88.4
+mods: [hybrid-iq2]
+settings:
+  MAX_MODEL_LEN: 16384
+  GPU_MEMORY_UTILIZATION: 0.86
+  MAX_NUM_SEQS: 4
+  MAX_NUM_BATCHED_TOKENS: 4096
+  DEFAULT_THINKING:
+    default: high
+    choices: ["off", low, high, max]
+    description: The reasoning effort of requests that do not choose one
+args:
+  kv-cache-dtype: fp8
+  block-size: 256
+  sparse-indexer-topk-backend: per_row  # the default, a persistent kernel, is reported to hang on GB10
+  enable-prefix-caching: true
+  enable-prompt-tokens-details: true
+  tokenizer-mode: deepseek_v4
+  reasoning-parser: deepseek_v4
+  tool-call-parser: deepseek_v4
+  enable-auto-tool-choice: true
+  # `thinking: true` here would outweigh a request's `enable_thinking: false`.
+  default-chat-template-kwargs: >-
+    {{ {'thinking': false} if DEFAULT_THINKING == 'off' else {'reasoning_effort': DEFAULT_THINKING} }}
+  max-cudagraph-capture-size: "{{ MAX_NUM_SEQS }}"
+essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
+env:
+  VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256
+capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
+evidence:
+  - kind: served-on-cpu
+    detail: >-
+      A tiny random checkpoint in this format is served with logprobs that match Transformers'. The real
+      checkpoint has not been loaded.
+  - kind: flags-accepted
+    detail: >-
+      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121. It has not run
+      on a GPU.
