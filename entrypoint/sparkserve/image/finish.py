@@ -1,0 +1,68 @@
+"""The Dockerfile's last step: make /opt/sparkserve importable, stamp the image and record its files.
+
+It builds no wheel, which keeps a rebuild to seconds, and uses the standard library only, so any lock will do.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+from sparkserve.image.fingerprint import fingerprint, project_files
+from sparkserve.image.steps import bytecode, inventory
+from sparkserve.plan.paths import PACKAGE, project_root
+
+STAMP_NAME = "sparkserve-stamp.json"
+INVENTORY = Path("/opt/inventory")
+
+
+def write_stamp(venv: Path, name: str, cache_key: str) -> Path:
+    """`container/stamp.py` reads it."""
+    stamp = venv / STAMP_NAME
+    stamp.write_text(json.dumps({"format": 1, "fingerprint": name, "cache_key": cache_key}) + "\n")
+    return stamp
+
+
+def write_mods_metadata(folder: Path) -> list[Path]:
+    """With `folder` and `mods/` on its path, vLLM finds the mods' entry points."""
+    project = tomllib.loads((project_root() / "mods" / "pyproject.toml").read_text(encoding="utf-8"))[
+        "project"
+    ]
+    info = folder / f"{project['name'].replace('-', '_')}-{project['version']}.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    metadata, entry_points = info / "METADATA", info / "entry_points.txt"
+    metadata.write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n")
+    entry_points.write_text(
+        "".join(
+            f"[{group}]\n" + "".join(f"{name} = {value}\n" for name, value in entries.items())
+            for group, entries in project["entry-points"].items()
+        )
+    )
+    return [metadata, entry_points]
+
+
+def main(target: str, base_id: str) -> None:
+    os.umask(0o022)
+    root, site = project_root(), Path(sysconfig.get_path("purelib"))
+    name = fingerprint(target, base_id, project_files())
+
+    path_file = site / "sparkserve.pth"
+    path_file.write_text(f"{PACKAGE.parent}\n{root / 'mods'}\n")
+    command = Path(sys.prefix, "bin", "sparkserve")
+    command.write_text(f'#!/bin/sh\nexec {sys.executable} -m sparkserve "$@"\n')
+    command.chmod(0o755)
+    stamp = write_stamp(Path(sys.prefix), str(name), name.kernels)
+    written = [path_file, command, stamp, *write_mods_metadata(site)]
+
+    # The server runs as the calling user, who must read these whatever the checkout's permissions were.
+    subprocess.run(["chmod", "-R", "a+rX", str(root)], check=True)
+    bytecode.compile_folders([root])
+    with (INVENTORY / "project.jsonl").open("w") as output:
+        inventory.write([*map(str, written), *inventory.walk(str(root))], output)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,26 @@
+# Install /build/wheels.lock into /opt/venv, and record what that left on disk.
+set -eu
+umask 022
+steps=$(dirname "$0")
+
+# `sparkserve image build` stages the wheelhouse beside this script. A plain `docker compose build` downloads.
+if [ -d "$steps/wheels" ]; then
+    set -- --no-index --find-links "$steps/wheels"
+elif [ -s /run/secrets/ca-bundle ]; then
+    set -- --cert /run/secrets/ca-bundle
+fi
+
+# pip, not a parallel installer: where two wheels own one path, the same one must win every time.
+python3 -m venv /tmp/installer
+python3 -m venv --without-pip /opt/venv
+/tmp/installer/bin/pip --python /opt/venv/bin/python install "$@" --requirement /build/wheels.lock \
+    --require-hashes --no-deps --only-binary :all: --no-compile --no-cache-dir --timeout 180 \
+    --no-warn-script-location --disable-pip-version-check --progress-bar off
+rm -rf /tmp/installer
+
+echo "Compiling bytecode"
+/opt/venv/bin/python -B -S "$steps/bytecode.py" /opt/venv/lib
+
+echo "Recording the installed files"
+mkdir -p /opt/inventory
+python3 -B -I -S "$steps/inventory.py" /opt/venv >/opt/inventory/engine.jsonl
