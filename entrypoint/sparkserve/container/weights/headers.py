@@ -25,6 +25,14 @@ class CheckpointError(ValueError):
     def __str__(self) -> str:
         return f"{self.path} {self.problem}"
 
+    @classmethod
+    def unreadable(cls, path: Path, cause: OSError) -> "CheckpointError":
+        if not isinstance(cause, FileNotFoundError):
+            return cls(path, f"cannot be read: {cause.strerror}")
+        if path.is_symlink():
+            return cls(path, f"is a link to {os.readlink(path)}, which does not exist")
+        return cls(path, "is missing")
+
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
@@ -59,7 +67,7 @@ def read_json(path: Path) -> dict[str, object]:
             raise CheckpointError(path, f"is larger than the limit of {MAX_JSON_BYTES:,} bytes")
         return _parse_object(path, path.read_bytes())
     except OSError as problem:
-        raise _unreadable(path, problem) from problem
+        raise CheckpointError.unreadable(path, problem) from problem
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
@@ -100,15 +108,7 @@ def _raw_header(path: Path) -> tuple[bytes, int]:
                 raise CheckpointError(path, f"is truncated: its {file_size:,} bytes end inside the header")
             return file.read(length), file_size
     except OSError as problem:
-        raise _unreadable(path, problem) from problem
-
-
-def _unreadable(path: Path, problem: OSError) -> CheckpointError:
-    if not isinstance(problem, FileNotFoundError):
-        return CheckpointError(path, f"cannot be read: {problem.strerror}")
-    if path.is_symlink():
-        return CheckpointError(path, f"is a link to {os.readlink(path)}, which does not exist")
-    return CheckpointError(path, "is missing")
+        raise CheckpointError.unreadable(path, problem) from problem
 
 
 def _parse_object(path: Path, raw: bytes) -> dict[str, object]:
