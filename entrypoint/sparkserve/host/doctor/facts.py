@@ -62,6 +62,10 @@ class Docker:
     cdi_only: bool
     """Whether the toolkit is forced into CDI mode, which rejects `--gpus`."""
 
+    @property
+    def has_gpu_runtime(self) -> bool:
+        return self.has_hook or self.has_cdi or "nvidia" in self.runtimes
+
 
 @dataclass(frozen=True)
 class Listener:

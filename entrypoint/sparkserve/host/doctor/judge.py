@@ -107,7 +107,7 @@ def _docker(docker: Docker, needs: Needs) -> Iterator[Finding]:
     elif docker.problem:
         fix = "Start it with `sudo systemctl start docker`, and check DOCKER_HOST if that is set."
         yield error("docker-down", f"Docker does not answer: {docker.problem}", fix)
-    elif needs.gpu and not (docker.has_hook or docker.has_cdi or "nvidia" in docker.runtimes):
+    elif needs.gpu and not docker.has_gpu_runtime:
         yield error(
             "no-gpu-runtime",
             "Docker cannot give a container the GPU: the NVIDIA Container Toolkit is not installed",

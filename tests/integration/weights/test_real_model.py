@@ -1,0 +1,59 @@
+"""The main path, with the demo's model from the real Hub."""
+
+import ctypes
+import mmap
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from sparkserve.container.weights.ensure import ensure_weights
+from sparkserve.container.weights.pagecache import release_pages
+from sparkserve.container.weights.preflight import check_checkpoint
+from sparkserve.container.weights.source import Weights
+from sparkserve.plan.findings import Refusal
+
+SMOL = Weights("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
+
+
+@pytest.fixture(scope="module")
+def download(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("hub")
+    env = {**os.environ, "HF_HUB_CACHE": str(cache)}
+    yield ensure_weights(SMOL, env), env
+    shutil.rmtree(cache)
+
+
+def resident_share(path):
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as view:
+        pages = (ctypes.c_ubyte * -(-len(view) // mmap.PAGESIZE))()
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(view)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(view)), pages) == 0
+        return sum(page & 1 for page in pages) / len(pages)
+
+
+def test_it_downloads_passes_the_preflight_and_then_needs_no_network(download):
+    snapshot, env = download
+    assert (snapshot.commit, snapshot.findings) == (SMOL.revision, ())
+    assert check_checkpoint(snapshot.folder, quantizations=(), budget=2**30) == []
+    assert ensure_weights(SMOL, {**env, "HF_HUB_OFFLINE": "1"}) == snapshot
+
+
+def test_its_pages_are_released(download):
+    folder = download[0].folder
+    if subprocess.check_output(["stat", "-f", "-c", "%T", folder], text=True).strip() == "tmpfs":
+        pytest.skip("the temporary folder is not on a disk")
+    weights = folder / "model.safetensors"
+    weights.read_bytes()
+    assert resident_share(weights) > 0.5
+    assert release_pages(folder) > weights.stat().st_size
+    assert resident_share(weights) < 0.05
+
+
+def test_a_truncated_file_is_named_and_repaired(download):
+    snapshot, env = download
+    os.truncate(snapshot.folder / "tokenizer.json", 1000)
+    with pytest.raises(Refusal, match=r"tokenizer\.json is truncated"):
+        ensure_weights(SMOL, env)
+    assert ensure_weights(SMOL, env, repair=True) == snapshot
