@@ -29,6 +29,7 @@ _GRID = """
     8460 8500 8546 8594 8609 8640 8660 8802 8904 8a11 9004 9010 9024 9040 90a1 9116
     9180 9245 9400 9422 9444 9551 9881 9920 a002 a050 a085 a109 a200 a418 a850 a904
 """
+IQ2_XXS_GRID = tuple(int(entry, 16) for entry in _GRID.split())
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ def dequantize_iq2_xxs(d: torch.Tensor, qs: torch.Tensor) -> torch.Tensor:
     extra = groups[..., 4:].contiguous().view(torch.int32)
     sign_codes = extra >> torch.arange(0, 28, 7, device=qs.device) & 127
     scales = d.float()[..., None, None] * (2 * (extra >> 28 & 15) + 1) / 8
-    values = iq2_xxs_grid(qs.device)[groups[..., :4].long()] * _sign_table(qs.device)[sign_codes]
+    values = _magnitude_table(qs.device)[groups[..., :4].long()] * iq2_xxs_signs(qs.device)[sign_codes]
     return (scales[..., None] * values).flatten(-4)
 
 
@@ -109,14 +110,14 @@ def dequantize_q2_k(
 
 
 @cache
-def iq2_xxs_grid(device: torch.device) -> torch.Tensor:
+def _magnitude_table(device: torch.device) -> torch.Tensor:
     """The float32 magnitudes `[256, 8]`."""
-    rows = [[_MAGNITUDES[int(entry, 16) >> 2 * j & 3] for j in range(8)] for entry in _GRID.split()]
+    rows = [[_MAGNITUDES[entry >> 2 * j & 3] for j in range(8)] for entry in IQ2_XXS_GRID]
     return torch.tensor(rows, dtype=torch.float32, device=device)
 
 
 @cache
-def _sign_table(device: torch.device) -> torch.Tensor:
+def iq2_xxs_signs(device: torch.device) -> torch.Tensor:
     """The float32 signs `[128, 8]`. The eighth sign makes the number of negative ones even."""
     codes = [code | (code.bit_count() & 1) << 7 for code in range(128)]
     rows = [[1 - 2 * (code >> j & 1) for j in range(8)] for code in codes]

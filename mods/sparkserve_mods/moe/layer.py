@@ -1,12 +1,17 @@
 """What a serving engine calls: `prepare` once per layer after loading, then the layer's `forward`."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
 import torch
 
 from sparkserve_mods.moe import reference
+from sparkserve_mods.moe.kernels import KernelLayer, Kernels
+from sparkserve_mods.moe.packing import pack
+from sparkserve_mods.moe.program import Program
 from sparkserve_mods.moe.reference import Experts
+from sparkserve_mods.moe.selftest import SelfTest
 
 
 class Layer(Protocol):
@@ -27,7 +32,27 @@ class ReferenceLayer:
 
 
 def prepare(experts: Experts, *, top_k: int, max_rows: int, self_test: bool = True) -> Layer:
-    """Make a loaded layer ready to run."""
+    """Make a loaded layer ready to run, and to be captured in a CUDA graph.
+
+    On a GPU this reorders the tensors in place: afterwards only the returned layer can read them.
+    `max_rows` sizes the scratch memory; longer batches still work. Raises `KernelError`, or its subclass
+    `SelfTestError` if the kernels disagree with the reference.
+    """
+    if max_rows < 1:
+        raise ValueError(f"max_rows is {max_rows}; it must be at least 1")
     if experts.device.type != "cuda":
         return ReferenceLayer(experts)
-    raise NotImplementedError("the GPU kernels are not built yet")
+    kernels = _shared_kernels(Program.of(experts, top_k), max_rows, experts.device)
+    test = SelfTest.record(experts, kernels) if self_test else None
+    layer = KernelLayer(kernels, pack(experts))
+    if test is not None:
+        test.check(layer)
+    return layer
+
+
+@cache
+def _shared_kernels(program: Program, max_rows: int, device: torch.device) -> Kernels:
+    """One for all layers of a shape. It is never freed, because graphs hold its addresses."""
+    from sparkserve_mods.moe.driver import CudaModule  # a CPU-only PyTorch has no CUDA bindings
+
+    return Kernels(program, CudaModule(program, device), max_rows, device)

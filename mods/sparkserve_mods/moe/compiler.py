@@ -1,0 +1,67 @@
+"""Compiles a program with NVRTC, which needs neither a GPU nor a host compiler, and keeps the result."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+
+from sparkserve_mods.moe.errors import KernelError
+from sparkserve_mods.moe.program import SOURCES, Program
+
+logger = logging.getLogger(__name__)
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cached_cubin(program: Program, architecture: str) -> bytes:
+    """The machine code for an architecture such as `sm_121`, compiled unless the cache has it intact."""
+    _, major, minor = nvrtc.nvrtcVersion()
+    key = hashlib.sha256(f"{major}.{minor} {architecture} {program.source()}".encode())
+    for source in sorted(SOURCES.glob("*.cu*")):
+        key.update(source.read_bytes())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    # Format 1: the SHA-256 of the cubin, then the cubin.
+    path = root / "sparkserve" / "moe-kernels-1" / key.hexdigest()
+
+    if os.access(path, os.R_OK):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+        logger.warning("%s is damaged; compiling the MoE kernels again", path)
+    cubin = compile_cubin(program, architecture)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+            partial.write(hashlib.sha256(cubin).digest() + cubin)
+        os.replace(partial.name, path)
+    except OSError as error:
+        logger.warning("The MoE kernels will be compiled at every start, as they cannot be cached: %s", error)
+    return cubin
+
+
+def compile_cubin(program: Program, architecture: str) -> bytes:
+    status, unit = nvrtc.nvrtcCreateProgram(program.source().encode(), b"moe.cu", 0, [], [])
+    _check(status)
+    try:
+        options = [f"--gpu-architecture={architecture}", "--std=c++17", f"--include-path={SOURCES}"]
+        (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), [os.fsencode(option) for option in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(unit)[1])
+            nvrtc.nvrtcGetProgramLog(unit, log)
+            details = log.rstrip(b"\0").decode(errors="replace")
+            raise KernelError(f"NVRTC cannot compile the MoE kernels for {architecture}:\n{details}")
+        status, size = nvrtc.nvrtcGetCUBINSize(unit)
+        _check(status)
+        cubin = bytes(size)
+        _check(*nvrtc.nvrtcGetCUBIN(unit, cubin))
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(unit)
+
+
+def _check(status: nvrtc.nvrtcResult) -> None:
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise KernelError(f"NVRTC failed with {status.name}")

@@ -1,0 +1,125 @@
+// Every line of inline PTX. All of it exists from sm_80 on, and none of it needs a toolkit header.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+// Two float16 values; the first is in the low half.
+using Half2 = unsigned;
+
+DEVICE uint4* dynamic_shared() {
+    extern __shared__ uint4 memory[];
+    return memory;
+}
+
+DEVICE unsigned shared_address(const uint4* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE uint4 load_shared(unsigned address) {
+    uint4 result;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(result.x), "=r"(result.y), "=r"(result.z), "=r"(result.w) : "r"(address) : "memory");
+    return result;
+}
+
+// (value & mask) ^ flip in one instruction. With two constants the compiler would use two.
+DEVICE unsigned and_xor(unsigned value, unsigned mask, unsigned flip) {
+    unsigned result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(value), "r"(mask), "r"(flip));
+    return result;
+}
+
+DEVICE Half2 half2_sub(Half2 a, Half2 b) {
+    Half2 result;
+    asm("sub.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+DEVICE Half2 half2_mul(Half2 a, Half2 b) {
+    Half2 result;
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+DEVICE Half2 half2_fma(Half2 a, Half2 b, Half2 c) {
+    Half2 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+// One half of `pair` in both halves. The assembler folds this into the instruction that uses it.
+DEVICE Half2 half2_broadcast(Half2 pair, int half) {
+    Half2 result;
+    if (half == 0) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(result) : "r"(pair));
+    else asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(result) : "r"(pair));
+    return result;
+}
+
+// The sum of a's halves, then the sum of b's.
+DEVICE Half2 half2_sums(Half2 a, Half2 b) {
+    Half2 result;
+#if SUMS == 0
+    asm("{.reg .b16 al, ah, bl, bh; mov.b32 {al, ah}, %1; mov.b32 {bl, bh}, %2;"
+        " add.f16 al, al, ah; add.f16 bl, bl, bh; mov.b32 %0, {al, bl};}"
+        : "=r"(result) : "r"(a), "r"(b));
+#else
+    asm("add.f16x2 %0, %1, %2;" : "=r"(result) : "r"(__byte_perm(a, b, 0x5410)), "r"(__byte_perm(a, b, 0x7632)));
+#endif
+    return result;
+}
+
+// Values beyond float16's range become its largest finite value.
+DEVICE Half2 to_half2(float first, float second) {
+    Half2 result;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
+    return result;
+}
+
+DEVICE float2 from_half2(Half2 pair) {
+    float2 result;
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(result.x), "=f"(result.y) : "r"(pair));
+    return result;
+}
+
+DEVICE unsigned to_bfloat2(float first, float second) {
+    unsigned result;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
+    return result;
+}
+
+// sums[16 x 8] += a[16 x 16] . b[16 x 8]
+DEVICE void mma(float (&sums)[4], Half2 a0, Half2 a1, Half2 a2, Half2 a3, Half2 b0, Half2 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// For data that is read once and should not displace the activations from L1.
+DEVICE uint4 load_streaming(const uint4* address) {
+    uint4 result;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(result.x), "=r"(result.y), "=r"(result.z), "=r"(result.w) : "l"(address) : "memory");
+    return result;
+}
+
+// Ends a stretch that the assembler schedules by itself. Left alone, it moves the loads for the next
+// step to the end of this one, where nothing hides their latency.
+DEVICE void end_stretch() {
+#if FENCE == 0
+    __syncwarp();
+#elif FENCE == 1
+    asm volatile("{.reg .u32 t; mov.u32 t, %clock;}" ::: "memory");
+#elif FENCE == 2
+    asm volatile(".pragma \"next knob FenceCode\";" ::: "memory");
+#elif FENCE == 3
+    asm volatile("pmevent 0;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+DEVICE void copy_async(uint4* shared, const uint4* global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,0 +1,120 @@
+"""The kernels on a real GPU, at DeepSeek-V4-Flash's size and at its width under tensor parallel size 2."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from sparkserve_mods.moe import layer, packing, reference, synthetic
+from sparkserve_mods.moe.errors import SelfTestError
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+EXPERTS, HIDDEN, TOP_K, LIMIT, MAX_ROWS = 256, 4096, 6, 10.0, 4096
+ROWS = (1, 6, 48, 65, 512, 4096)
+ROUTINGS = ("uniform", "skewed", "one expert", "repeated ids", "padding")
+FORMATS = {"exl3": synthetic.exl3_experts, "hybrid": synthetic.hybrid_experts}
+
+
+def draw(rows, routing, generator):
+    x = torch.randn(rows, HIDDEN, generator=generator, device="cuda").bfloat16()
+    ids, weights = synthetic.routing(rows, EXPERTS, TOP_K, generator, 2.0 if routing == "skewed" else 0.0)
+    if routing == "one expert":
+        ids.fill_(EXPERTS - 1)
+    elif routing == "repeated ids":
+        ids[:, 3:] = ids[:, :1]
+    elif routing == "padding":
+        x[1::3], ids[1::3], weights[1::3] = torch.nan, -1, 0
+        ids[:, 2], weights[:, 2] = -1, 0
+    return x, ids, weights
+
+
+@pytest.fixture(scope="module", params=[(name, width) for name in FORMATS for width in (2048, 1024)], ids=str)
+def real(request):
+    name, width = request.param
+    generator = torch.Generator("cuda").manual_seed(1)
+    experts = FORMATS[name](EXPERTS, HIDDEN, width, generator)
+    inputs = {(rows, routing): draw(rows, routing, generator) for rows in ROWS for routing in ROUTINGS}
+    joined = map(torch.cat, zip(*inputs.values(), strict=True))
+    outputs = reference.forward(experts, *joined, LIMIT).split([rows for rows, _ in inputs])
+    unclamped = reference.forward(experts, *inputs[6, "uniform"], None)
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    prepared = layer.prepare(experts, top_k=TOP_K, max_rows=MAX_ROWS)
+    return SimpleNamespace(
+        layer=prepared,
+        inputs=inputs,
+        expected=dict(zip(inputs, outputs, strict=True)),
+        unclamped=unclamped,
+        kept_bytes=torch.cuda.memory_allocated() - before,
+        peak_bytes=torch.cuda.max_memory_allocated() - before,
+    )
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_one_graph_follows_every_routing(real, rows):
+    static = [tensor.clone() for tensor in real.inputs[rows, "uniform"]]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = real.layer.forward(*static, LIMIT)
+    for routing in ROUTINGS:
+        for target, source in zip(static, real.inputs[rows, routing], strict=True):
+            target.copy_(source)
+        for tensor in (out, *real.layer.kernels.scratch):
+            tensor.view(torch.uint8).fill_(0xFF)
+        graph.replay()
+        expected = real.expected[rows, routing]
+        print(f"{rows} rows, {routing}: error {reference.relative_error(out, expected):.2e}")
+        # Row by row, so that one lost slot among thousands shows, and a padding row must be exactly zero.
+        assert ((out - expected).norm(dim=1) <= 1e-2 * expected.norm(dim=1)).all(), routing
+
+
+@pytest.mark.parametrize("rows", [48, 512, 4096])
+def test_results_repeat_exactly_and_x_is_untouched(real, rows):
+    x, ids, weights = real.inputs[rows, "skewed"]
+    original = x.clone()
+    first = real.layer.forward(x, ids, weights, LIMIT)
+    assert all(torch.equal(real.layer.forward(x, ids.long(), weights, LIMIT), first) for _ in range(10))
+    assert torch.equal(x, original)
+
+
+def test_a_batch_beyond_the_scratch_runs_in_passes(real):
+    keys = (4096, "uniform"), (512, "padding")
+    joined = map(torch.cat, zip(*(real.inputs[key] for key in keys), strict=True))
+    expected = torch.cat([real.expected[key] for key in keys])
+    assert reference.relative_error(real.layer.forward(*joined, LIMIT), expected) < 1e-2
+
+
+def test_no_limit_means_no_clamp(real):
+    out = real.layer.forward(*real.inputs[6, "uniform"], None)
+    assert (
+        reference.relative_error(out, real.unclamped)
+        < 1e-2
+        < reference.relative_error(out, real.expected[6, "uniform"])
+    )
+
+
+def test_preparing_keeps_only_the_scratch(real):
+    print(f"kept {real.kept_bytes >> 20} MiB, peak {real.peak_bytes >> 20} MiB")
+    scratch = sum(tensor.nbytes for tensor in real.layer.kernels.scratch)
+    assert scratch < 1 << 30
+    assert real.kept_bytes < scratch + (16 << 20)
+    assert real.peak_bytes < scratch + (512 << 20)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_layers_share_scratch_and_the_self_test_refuses_wrong_packing(name, monkeypatch):
+    def prepare():
+        experts = FORMATS[name](8, 512, 256, torch.Generator("cuda").manual_seed(2))
+        return layer.prepare(experts, top_k=2, max_rows=256)
+
+    def swap_projections(experts):
+        packed = packing.pack(experts)
+        packed.down.codes = packed.gate_up.codes
+        return packed
+
+    assert prepare().kernels is prepare().kernels
+    monkeypatch.setattr(layer, "pack", swap_projections)
+    with pytest.raises(SelfTestError, match=r"decode path.*small path.*large path"):
+        prepare()

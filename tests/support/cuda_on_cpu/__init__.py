@@ -1,0 +1,42 @@
+"""Runs the MoE kernels' CUDA source on the CPU, for machines without a GPU. Only `ptx.cuh` is replaced."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+from sparkserve_mods.moe.program import SOURCES
+
+
+class EmulatedModule:
+    """A `kernels.Module` whose addresses are those of CPU tensors."""
+
+    def __init__(self, program, folder):
+        shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
+        shutil.copy(Path(__file__).with_name("ptx.cuh"), folder)
+        (folder / "unit.cpp").write_text(program.source())
+        flags = [
+            "-std=c++20",
+            "-O1",
+            "-march=native",
+            "-fno-strict-aliasing",
+            "-fno-gnu-unique",
+            "-shared",
+            "-fPIC",
+        ]
+        subprocess.run(["g++", *flags, "unit.cpp", "-o", "unit.so"], cwd=folder, check=True)
+        self._library = ctypes.CDLL(str(folder / "unit.so"))
+        self._shared_bytes = program.dynamic_shared_bytes()
+        self.blocks = 3
+        self.launched = set()
+
+    def resident_blocks(self, name):
+        return self.blocks
+
+    def launch(self, name, grid, threads, argument):
+        self.launched.add(name)
+        kernel, size = getattr(self._library, name), self._shared_bytes[name]
+        status = self._library.launch(
+            kernel, *grid, threads, size, ctypes.byref(argument), ctypes.sizeof(argument)
+        )
+        assert status == 0, f"{name} wrote past its {size} bytes of shared memory"
