@@ -64,7 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        route = re.fullmatch(rf"(?:/api/models)?/{REPO}/(revision|tree|resolve)/([^/]+)/?(.*)", path)
+        route = re.fullmatch(
+            rf"(?:/api/models)?/{REPO}(?:-draft)?/(revision|tree|resolve)/([^/]+)/?(.*)", path
+        )
         if route is None:
             return self._send(401, headers={"X-Error-Code": "RepoNotFound"})
         kind, revision, name = route.groups()

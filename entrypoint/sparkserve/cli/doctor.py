@@ -62,7 +62,7 @@ def execute(args: argparse.Namespace) -> int:
 def _summary(facts: HostFacts) -> Iterator[tuple[str, str]]:
     system = facts.system
     dgx = system.dgx_version and f"DGX OS {system.dgx_version}"
-    cores = system.cores and f"{system.cores} cores"
+    cores = f"{system.cores} cores" if system.cores else None
     parts = (system.dgx_name, dgx, system.os, f"{system.kernel_name} {system.kernel}", system.machine, cores)
     yield "System", ", ".join(filter(None, parts))
     for gpu in facts.gpus:

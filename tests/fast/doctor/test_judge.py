@@ -78,6 +78,7 @@ VLLM = {"gpu_processes": "4242, 80000, VLLM::EngineCore\nexit 0", "MemAvailable"
         (Needs(), {"compose": "v2.9.0\nexit 0"}, ["error compose-too-old"]),
         (Needs(), {"compose": "'compose' is not a docker command.\nexit 1"}, ["error compose-missing"]),
         (Needs(compose=False), {"compose": "exit 1"}, []),
+        (Needs(), {"buildx": "exit 1"}, ["warning buildx-missing"]),
         (Needs(), {"toolkit": ""}, ["error no-gpu-runtime"]),
         (Needs(), {"toolkit": "hook\ncdi\ncdi_only"}, ["warning gpu-runtime-cdi"]),
         (Needs(memory_share=0.85), VLLM, ["error memory-short"]),

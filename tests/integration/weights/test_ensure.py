@@ -103,6 +103,13 @@ def test_an_update_fetches_only_what_changed_and_is_held_only_once_whole(hub, en
     assert hub.downloads == [(SECOND, 0)]
 
 
+def test_a_branch_entry_that_leads_nowhere_is_replaced(hub, env):
+    ref = RepoCache(hub_cache(env), REPO).folder / "refs" / "main"
+    ref.parent.mkdir(parents=True)
+    ref.write_text("f" * 40)
+    assert ensure_weights(MODEL, env).commit == ref.read_text() == hub.main
+
+
 def test_a_damaged_hold_is_not_replaced_silently(hub, env, cached):
     (RepoCache(hub_cache(env), REPO).records / "revisions.json").write_text("{")
     assert "--update" in refusal(MODEL, env).fix

@@ -55,8 +55,9 @@ class RepoCache:
         name = revision or DEFAULT_BRANCH
         if COMMIT.fullmatch(name):
             return name
-        if held := self._held().get(name):
-            return held
+        return self._held().get(name) or self._referenced(name)
+
+    def _referenced(self, name: str) -> str | None:
         ref = self.folder / "refs" / name
         commit = ref.read_text(errors="replace").strip() if ref.is_file() else ""
         return commit if COMMIT.fullmatch(commit) and self.snapshot(commit).is_dir() else None
@@ -70,10 +71,9 @@ class RepoCache:
         if held.get(name) == commit:
             return False
         self._write(_HELD, {"revisions": {**held, name: commit}})
-        # Other tools look a branch up here when they are offline. An existing entry is theirs.
-        ref = self.folder / "refs" / name
-        if not ref.exists() and os.access(self.folder, os.W_OK):
-            _replace_text(ref, commit)
+        # Other tools look a branch up here when they are offline. An entry that works is theirs.
+        if self._referenced(name) is None and os.access(self.folder, os.W_OK):
+            _replace_text(self.folder / "refs" / name, commit)
         return True
 
     def manifest(self, commit: str) -> Manifest | None:

@@ -17,6 +17,7 @@ from sparkserve.plan.findings import Refusal, refuse
 
 _SPARE_BYTES = 256 * 2**20
 """Left free, so that a download does not take the last block from logs and compile caches."""
+_EDITABLE_BYTES = 64 * 2**20
 
 
 def fetch(
@@ -92,7 +93,7 @@ def _is_good(entry: FileEntry, file: Path) -> bool:
 def _keep_edit(cache: RepoCache, commit: str, entry: FileEntry, report: Report) -> None:
     """A changed configuration or template may be someone's work, so a repair keeps a copy of it."""
     file = cache.snapshot(commit) / entry.path
-    if not is_weight(entry.path) and file.is_file() and not _is_good(entry, file):
+    if not is_weight(entry.path) and 0 < _size(file) <= _EDITABLE_BYTES and not _is_good(entry, file):
         kept = cache.records / "replaced" / time.strftime("%Y%m%d-%H%M%S") / entry.path
         kept.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, kept)

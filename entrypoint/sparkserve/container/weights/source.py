@@ -50,7 +50,7 @@ class Snapshot:
 def hub_cache(env: Mapping[str, str]) -> Path:
     """The folder that holds `models--*`, by the rules of huggingface_hub."""
     chosen = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
-    return _expand(chosen, env) if chosen else _hf_home(env) / "hub"
+    return _expand(chosen, env) if chosen else hf_home(env) / "hub"
 
 
 def hub_token(env: Mapping[str, str]) -> str | None:
@@ -58,7 +58,7 @@ def hub_token(env: Mapping[str, str]) -> str | None:
     token = env.get("HF_TOKEN") or env.get("HUGGING_FACE_HUB_TOKEN")
     origin = "HF_TOKEN"
     if not token:
-        path = _expand(env["HF_TOKEN_PATH"], env) if env.get("HF_TOKEN_PATH") else _hf_home(env) / "token"
+        path = _expand(env["HF_TOKEN_PATH"], env) if env.get("HF_TOKEN_PATH") else hf_home(env) / "token"
         origin = str(path)
         try:
             token = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -83,7 +83,7 @@ def is_offline(env: Mapping[str, str]) -> bool:
     return is_on(env, "HF_HUB_OFFLINE" if env.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE")
 
 
-def _hf_home(env: Mapping[str, str]) -> Path:
+def hf_home(env: Mapping[str, str]) -> Path:
     return _expand(env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface", env)
 
 

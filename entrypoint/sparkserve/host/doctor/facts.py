@@ -54,6 +54,7 @@ class Docker:
     """Why the engine does not answer."""
     version: str | None
     compose: str | None
+    has_buildx: bool
     runtimes: tuple[str, ...]
     has_hook: bool
     """Whether the NVIDIA hook behind `--gpus` is installed."""

@@ -14,7 +14,7 @@ Runner = Callable[[str, float], str]
 """Runs a POSIX shell script within so many seconds and returns its standard output."""
 
 LOAD_SECONDS = 4
-_TIMEOUT_SECONDS = 150
+_TIMEOUT_SECONDS = 180
 """More than the sum of the limits that the script puts on its tools."""
 
 

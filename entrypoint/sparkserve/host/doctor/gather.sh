@@ -49,6 +49,7 @@ gpus() {
 containers() {
     tool docker docker info --format '{{json .}}'
     tool compose docker compose version --short
+    tool buildx docker buildx version
     tool containers docker ps --format '{{.Names}} {{.Ports}}'
     section toolkit
     if have nvidia-container-runtime-hook || have nvidia-container-toolkit; then echo hook; fi

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from sparkserve.container.weights.progress import format_size
+from sparkserve.host.compose import OLDEST_COMPOSE
 from sparkserve.host.doctor.facts import Docker, HostFacts, Load, Memory, Process
 from sparkserve.plan.findings import Finding, error, warning
 from sparkserve.plan.sizes import GIB
 
 MIN_DRIVER = 580
 """The first with CUDA 13."""
-MIN_COMPOSE = (2, 24)
 STUCK_BELOW_MEGAHERTZ = 1400
 """Owners report 630 to 950 MHz on stuck units, and 2,200 to 2,400 MHz on healthy ones."""
 
@@ -119,13 +119,18 @@ def _docker(docker: Docker, needs: Needs) -> Iterator[Finding]:
             "The NVIDIA Container Toolkit is forced into CDI mode, which may reject `--gpus`",
             'If the container gets no GPU, set mode = "auto" in /etc/nvidia-container-runtime/config.toml.',
         )
-    if needs.compose and (docker.compose is None or tuple(map(int, docker.compose.split("."))) < MIN_COMPOSE):
+    if needs.compose and (
+        docker.compose is None or tuple(map(int, docker.compose.split("."))) < OLDEST_COMPOSE
+    ):
         found = f"is version {docker.compose}" if docker.compose else "is not installed"
         yield error(
             "compose-too-old" if docker.compose else "compose-missing",
-            f"`docker compose` {found}; {'.'.join(map(str, MIN_COMPOSE))} or newer is needed",
+            f"`docker compose` {found}; {'.'.join(map(str, OLDEST_COMPOSE))} or newer is needed",
             "Install the current docker-compose-plugin package.",
         )
+    if needs.compose and not docker.has_buildx:
+        message = "`docker buildx` is not installed, so no image can be built here"
+        yield warning("buildx-missing", message, "Install the docker-buildx-plugin package.")
 
 
 def _wanted(needs: Needs, total: int) -> int:

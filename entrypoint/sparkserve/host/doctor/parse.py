@@ -171,6 +171,7 @@ def _docker(sections: Mapping[str, str]) -> Docker:
         problem=None if version else " ".join(info.get("ServerErrors") or ()) or output.complaint("docker"),
         version=version,
         compose=compose_version[1] if compose_version and compose.status == 0 else None,
+        has_buildx=_ToolOutput.of(sections.get("buildx", "")).status == 0,
         runtimes=tuple(sorted(info.get("Runtimes") or ())),
         has_hook="hook" in toolkit,
         has_cdi="cdi" in toolkit,
