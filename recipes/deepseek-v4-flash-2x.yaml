@@ -39,10 +39,10 @@ args:
   speculative-config: >-
     {{ {'method': 'dspark', 'num_speculative_tokens': DSPARK_TOKENS, 'draft_sample_method': 'probabilistic',
     'revision': model.revision} if DSPARK_TOKENS else none }}
-  max-cudagraph-capture-size: "{{ MAX_NUM_SEQS * (DSPARK_TOKENS + 1) }}"
 essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
 env:
   VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256
+warmup: [sampling, sparse-mla]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: flags-accepted

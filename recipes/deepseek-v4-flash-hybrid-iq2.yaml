@@ -28,10 +28,10 @@ args:
   # `thinking: true` here would outweigh a request's `enable_thinking: false`.
   default-chat-template-kwargs: >-
     {{ {'thinking': false} if DEFAULT_THINKING == 'off' else {'reasoning_effort': DEFAULT_THINKING} }}
-  max-cudagraph-capture-size: "{{ MAX_NUM_SEQS }}"
 essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
 env:
   VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256
+warmup: [sampling, sparse-mla]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: served-on-cpu

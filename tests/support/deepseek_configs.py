@@ -1,6 +1,7 @@
 """`config.json` of DeepSeek-V4-Flash in the two 2-bit formats, at its real size and a tiny one."""
 
-MODS = ("exl3", "hybrid-iq2")
+RECIPES = {"exl3": "deepseek-v4-flash-exl3-k2", "hybrid-iq2": "deepseek-v4-flash-hybrid-iq2"}
+MODS = tuple(RECIPES)
 
 _FLASH = {
     "architectures": ["DeepseekV4ForCausalLM"],
@@ -83,3 +84,8 @@ def real_config(mod):
 
 def tiny_config(mod):
     return real_config(mod) | _TINY | (_TINY_DRAFTER if mod == "exl3" else {})
+
+
+def native_config():
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return real_config("exl3") | {"quantization_config": fp8 | {"fmt": "e4m3", "scale_fmt": "ue8m0"}}

@@ -2,9 +2,13 @@
 
 import json
 
+import requests
 import torch
 from safetensors.torch import save_file
 from transformers import DeepseekV4ForCausalLM
+
+TOLERANCE = 0.1
+"""Mean absolute logprob error, in nats. vLLM works in bfloat16 over an FP8 cache, the oracle in float32."""
 
 
 def load_oracle(checkpoint, folder):
@@ -26,3 +30,27 @@ def oracle_logprobs(model, tokens):
     """The log-probability of each token but the first."""
     ids = torch.tensor(tokens)
     return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def served_logprobs(url, prompts, new_tokens):
+    """Each prompt with its greedy continuation, and the server's logprobs of all tokens but the first."""
+    [model] = requests.get(f"{url}/v1/models", timeout=60).json()["data"]
+    body = {"model": model["id"], "prompt": prompts, "max_tokens": new_tokens, "temperature": 0}
+    body |= {"echo": True, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+    reply = requests.post(f"{url}/v1/completions", json=body, timeout=600)
+    assert reply.ok, reply.text
+    return [
+        (prompt + choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"][1:]))
+        for prompt, choice in zip(prompts, reply.json()["choices"], strict=True)
+    ]
+
+
+def errors(model, served):
+    """For each sequence, how far each of its logprobs is from the model's."""
+    return [(logprobs - oracle_logprobs(model, tokens)).abs() for tokens, logprobs in served]
+
+
+def random_prompts():
+    """Past the window and two long compressions; shorter than one short compression; about to cross 128."""
+    random = torch.Generator().manual_seed(0)
+    return [torch.randint(512, (length,), generator=random).tolist() for length in (300, 3, 125)]

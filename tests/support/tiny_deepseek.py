@@ -41,7 +41,7 @@ class Checkpoint:
             weight_map |= dict.fromkeys(share, file)
         index = {"metadata": {}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-        _save_tokenizer(folder, self.config["vocab_size"])
+        save_tokenizer(folder, self.config["vocab_size"])
         return folder
 
     def dequantized(self):
@@ -201,7 +201,7 @@ class _Builder:
         self.matrix("mtp.2.confidence_head.proj.weight", 1, hidden + rank)
 
 
-def _save_tokenizer(folder, size):
+def save_tokenizer(folder, size):
     """One token for each byte, DeepSeek's markers, and filler up to `size`."""
     words = [*SPECIAL_TOKENS, *MARKERS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     words += [f"w{number}" for number in range(len(words), size)]

@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sparkserve.container.weights.headers import CheckpointError, read_header, read_json, shard_paths
+from sparkserve.container.weights.headers import (
+    CheckpointError,
+    TensorInfo,
+    read_header,
+    read_json,
+    shard_paths,
+)
 from sparkserve_mods.deepseek_v4.dimensions import ConfigError, read_dimensions
 from sparkserve_mods.deepseek_v4.layout import (
     DRAFTER_PREFIX,
@@ -76,34 +82,41 @@ def check_settings(form: Format, settings: Any) -> list[str]:
     ]
 
 
-def check_headers(form: Format, folder: Path) -> list[str]:
-    """Why the checkpoint would not load, from `config.json` and the safetensors headers alone."""
+def read_shards(folder: Path) -> tuple[list[dict[str, TensorInfo]], list[str]]:
+    """The header of each sound shard, and what is wrong with each of the others."""
     try:
-        config = read_json(folder / "config.json")
-        sizes = read_dimensions(config)
         shards = shard_paths(folder)
-    except (CheckpointError, ConfigError) as problem:
-        return [str(problem)]
-    if problems := check_settings(form, config.get("quantization_config")):
-        return problems
+    except CheckpointError as problem:
+        return [], [str(problem)]
     headers, damaged = [], []
     for shard in shards:
         try:
             headers.append(read_header(shard))
         except CheckpointError as problem:
             damaged.append(str(problem))
+    return headers, damaged
 
+
+def check_headers(form: Format, folder: Path) -> list[str]:
+    """Why the checkpoint would not load, from `config.json` and the safetensors headers alone."""
+    try:
+        config = read_json(folder / "config.json")
+        sizes = read_dimensions(config)
+    except (CheckpointError, ConfigError) as problem:
+        return [str(problem)]
+    if problems := check_settings(form, config.get("quantization_config")):
+        return problems
+    headers, damaged = read_shards(folder)
     table = target_tensors(form, sizes)
     # A checkpoint that was stripped of its whole drafter still serves, with speculation off.
-    drafted = any(name.startswith(DRAFTER_PREFIX) for header in headers for name in header)
-    if form.has_drafter and sizes.drafter and drafted:
-        table |= drafter_tensors(form, sizes, sizes.drafter)
-    else:
-        drafted = False
+    present = any(name.startswith(DRAFTER_PREFIX) for header in headers for name in header)
+    drafter = sizes.drafter if form.has_drafter and present else None
+    if drafter:
+        table |= drafter_tensors(form, sizes, drafter)
     audit = Audit(form, table)
     for header in headers:
         for name, tensor in header.items():
-            if drafted or not name.startswith(DRAFTER_PREFIX):
+            if drafter or not name.startswith(DRAFTER_PREFIX):
                 audit.admit(name, tensor.dtype, tensor.shape)
     # The tensors of a damaged shard are not worth listing as missing.
     return abridge(audit.faults) + abridge(damaged or audit.missing())

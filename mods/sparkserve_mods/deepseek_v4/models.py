@@ -1,9 +1,12 @@
 """vLLM's DeepSeek V4 and its DSpark drafter, with strict loading. Other checkpoints load as ever."""
 
+from pathlib import Path
+
 from vllm.config import VllmConfig
 from vllm.config.kernel import MEGA_MOE_BACKENDS
 from vllm.models import deepseek_v4 as stock
 
+from sparkserve_mods.deepseek_v4.audit import read_shards
 from sparkserve_mods.deepseek_v4.dimensions import read_dimensions
 from sparkserve_mods.deepseek_v4.layout import DRAFTER_PREFIX, Format, drafter_tensors, target_tensors
 from sparkserve_mods.deepseek_v4.loading import Weights, load_strictly
@@ -14,7 +17,9 @@ from sparkserve_mods.moe.tensors import WIDTH_MULTIPLE
 class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         packed = _packed_config(vllm_config)
-        if packed and (problems := unsupported_options(packed.form, vllm_config)):
+        if packed and (
+            problems := _unsupported_options(packed.form, vllm_config) + _damaged_shards(vllm_config)
+        ):
             raise LoadError.listing(packed.form, problems)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._packed = packed
@@ -55,7 +60,7 @@ class DSparkDeepseekV4ForCausalLM(stock.DSparkDeepseekV4ForCausalLM):
         return load_strictly(self, self._packed, table, own, super().load_weights, borrowed)
 
 
-def unsupported_options(form: Format, config: VllmConfig) -> list[str]:
+def _unsupported_options(form: Format, config: VllmConfig) -> list[str]:
     """Options that would bypass the packed experts, or fail only after the weights have been read."""
     parallel, model = config.parallel_config, config.model_config
     sizes = read_dimensions(model.hf_config.to_dict())
@@ -91,6 +96,12 @@ def unsupported_options(form: Format, config: VllmConfig) -> list[str]:
         elif speculation.method != "dspark":
             problems.append('its drafter is DSpark; use "method": "dspark" in --speculative-config')
     return problems
+
+
+def _damaged_shards(config: VllmConfig) -> list[str]:
+    """safetensors refuses these too, but without naming the file. Offline, `model` is always a folder."""
+    folder = Path(config.model_config.model)
+    return read_shards(folder)[1] if folder.is_dir() else []
 
 
 def _packed_config(config: VllmConfig) -> PackedExpertsConfig | None:
