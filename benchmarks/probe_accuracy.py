@@ -40,7 +40,9 @@ SCENARIOS = [
     Scenario("reasoning first, keep-alives", {"reasoning_tokens": 80, "keep_alive": True}),
     Scenario("no /tokenize or /metrics", {"tokenize": False, "metrics": False, "chunk_tokens": [4]}),
     Scenario("3 of 12 streams cut or short", {"mishaps": {1: "cut", 2: "drop", 6: "short"}}, 4, failures=3),
-    Scenario("64 streams, 10,240 tok/s", {"prefill_tok_s": 500, "decode_tok_s": 160}, 64, 640),
+    Scenario(
+        "64 streams, 10,240 tok/s", {"prefill_tok_s": 500, "decode_tok_s": 160, "intake_s": 0.5}, 64, 640
+    ),
 ]
 
 

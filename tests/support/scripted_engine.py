@@ -10,7 +10,6 @@ SCRIPTED_ENGINE is a JSON list with one object for each boot; the last repeats. 
 folder SCRIPTED_ENGINE_DIR, which also gets `boot-N.json` with each boot's argv, environment, pids and file.
 
     say: text           logged after the first marker
-    flood: bytes        logged as fast as possible once the server is up
     stall: marker       stop booting after the marker that contains this text
     exit: status        exit in place of serving
     ignore_term: true   ignore SIGTERM
@@ -18,7 +17,7 @@ folder SCRIPTED_ENGINE_DIR, which also gets `boot-N.json` with each boot's argv,
 
 Modes: ok, hang, prefill (slow steps and no token), livelock (steps and nothing else), compile (no steps, and
 a child named ptxas), dead, broken (completions give 500), old (no /health_generate).
-POST /script also takes `say` and `exit`.
+POST /script also takes `say`, `exit` and `flood`, a number of bytes to log as fast as possible.
 """
 
 import argparse
@@ -107,6 +106,8 @@ class Server(ThreadingHTTPServer):
             print(script["say"], flush=True)
         if "exit" in script:
             os._exit(script["exit"])
+        if "flood" in script:
+            threading.Thread(target=flood, args=[script["flood"]], daemon=True).start()
         self.mode = script.get("mode", self.mode)
         if self.compiler:
             self.compiler.kill()
@@ -195,8 +196,6 @@ def main():
     server = Server((args.host, args.port), args.served_model_name or [args.model])
     server.obey({"mode": script.get("mode", "ok")})
     print("INFO:     Application startup complete.", flush=True)
-    if "flood" in script:
-        threading.Thread(target=flood, args=[script["flood"]], daemon=True).start()
     server.serve_forever()
 
 

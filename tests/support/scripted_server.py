@@ -22,6 +22,8 @@ TEMPLATE_TOKENS = 10
 @dataclass
 class Script:
     first_token_s: float = 0.0
+    intake_s: float = 0.0
+    """A pause after noting a request's arrival, so that work on one does not make the others arrive late."""
     prefill_tok_s: float = float("inf")
     decode_tok_s: float = 4000.0
     chunk_tokens: tuple = (1,)
@@ -116,6 +118,7 @@ class Server:
 
     async def _chat(self, request):
         arrived = asyncio.get_running_loop().time()
+        await asyncio.sleep(self.script.intake_s)
         body, script = await request.json(), self.script
         self.requests.append(body)
         if refused := [name for name in script.refuses if name in body]:

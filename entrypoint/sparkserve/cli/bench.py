@@ -11,13 +11,14 @@ from sparkserve.cli.probing import (
     MAX_TOKENS,
     add_server_options,
     check_writable,
-    find_target,
     list_of,
+    note,
     one_of,
     real_number,
     whole_number,
     write,
 )
+from sparkserve.cli.target import find_target
 from sparkserve.plan.findings import has_errors
 from sparkserve.probe.bench import Settings, bench
 from sparkserve.probe.compare import compare
@@ -90,7 +91,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON, not a Markdown table")
     add("--save", type=Path, metavar="FILE", help="also write the JSON to a file")
     add("--plot", type=_svg, metavar="FILE.svg", help="also draw the results")
-    add("--note", metavar="TEXT", help="kept with the results: say what sparkserve cannot see")
+    add("--note", type=note, metavar="TEXT", help="kept with the results: say what sparkserve cannot see")
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:

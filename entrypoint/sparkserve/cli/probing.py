@@ -1,10 +1,10 @@
 """The options that `smoke`, `bench` and `report` share."""
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,7 +13,6 @@ from sparkserve.plan.findings import nearest, refuse
 from sparkserve.probe.recall import DEFAULT_TOKENS
 from sparkserve.probe.results import parse_json
 from sparkserve.probe.smoke import CAPABILITIES
-from sparkserve.probe.target import Target, server_url
 
 MAX_TOKENS = 16 * 2**20
 _MAX_LIST = 32
@@ -67,9 +66,15 @@ def list_of(item: Callable[[str], _Item]) -> Callable[[str], tuple[_Item, ...]]:
     return parse
 
 
+def note(text: str) -> str:
+    """Bytes that are not UTF-8 could not be stored."""
+    return os.fsencode(text).decode(errors="replace")
+
+
 def _extra_body(text: str) -> dict[str, Any]:
     try:
         fields = parse_json(text)
+        json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     except ValueError as problem:
         raise argparse.ArgumentTypeError(f"not JSON: {problem}") from None
     if not isinstance(fields, dict):
@@ -113,19 +118,6 @@ def add_smoke_options(parser: argparse.ArgumentParser) -> None:
         type=_recall_tokens,
         metavar="N|full",
         help=f"size of the recall prompt (default: {DEFAULT_TOKENS}, or less to fit the context)",
-    )
-
-
-def find_target(args: argparse.Namespace) -> Target:
-    target = Target(server_url(args.url))
-    stated = getattr(args, "capabilities", None)
-    return replace(
-        target,
-        api_key=os.environ.get("API_KEY", "").strip() or target.api_key,
-        model=args.model,
-        timeout_s=args.timeout,
-        extra_body=args.extra_body,
-        capabilities=frozenset(stated) if stated else target.capabilities,
     )
 
 

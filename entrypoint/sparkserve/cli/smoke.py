@@ -5,7 +5,8 @@ from collections import Counter
 
 from sparkserve.cli.live import live_progress
 from sparkserve.cli.output import print_json, say
-from sparkserve.cli.probing import add_server_options, add_smoke_options, find_target
+from sparkserve.cli.probing import add_server_options, add_smoke_options
+from sparkserve.cli.target import find_target, known_models
 from sparkserve.probe.smoke import Smoke, smoke
 
 
@@ -28,7 +29,7 @@ def _print(result: Smoke) -> None:
 def execute(args: argparse.Namespace) -> int:
     target = find_target(args)
     with live_progress() as progress:
-        result = smoke(target, args.recall_tokens, progress)
+        result = smoke(target, args.recall_tokens, progress, known_models())
     if args.json:
         print_json(result.as_json())
     else:

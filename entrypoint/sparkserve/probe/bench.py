@@ -8,6 +8,7 @@ from statistics import mean
 from time import perf_counter, process_time
 from typing import Any
 
+from sparkserve.plan.entries import REDACTED, is_secret
 from sparkserve.plan.findings import Finding, error, refuse, warning
 from sparkserve.probe.client import Client, connect, user
 from sparkserve.probe.metrics import read_counters
@@ -206,8 +207,11 @@ class _Session:
     def recorded_settings(self) -> dict[str, Any]:
         settings = asdict(self.settings)
         del settings["preferred_prompt_tokens"]
+        extra_body = self.client.target.extra_body
         return settings | {
-            "extra_body": dict(self.client.target.extra_body),
+            "extra_body": {
+                name: REDACTED if is_secret(name) else value for name, value in extra_body.items()
+            },
             "request_extensions": self.extensions,
             "sized_by": "tokenize" if all(sizer.exact for sizer in self.sizers.values()) else "usage",
         }

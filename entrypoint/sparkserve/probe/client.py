@@ -15,6 +15,7 @@ import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from sparkserve import __version__
+from sparkserve.plan.entries import REDACTED
 from sparkserve.plan.findings import refuse
 from sparkserve.probe.reply import Reply, error_message
 from sparkserve.probe.target import Target
@@ -80,7 +81,7 @@ class Client:
         self._api = f"{target.url}/v1"
 
     def hide_key(self, text: str) -> str:
-        return text.replace(self.target.api_key, "<redacted>") if self.target.api_key else text
+        return text.replace(self.target.api_key, REDACTED) if self.target.api_key else text
 
     def quote(self, text: str, limit: int = 160) -> str:
         """The server's words, made safe to print."""
@@ -215,6 +216,8 @@ class Client:
             if reply.streamed:
                 async for piece in _read(response):
                     reply.feed(piece, perf_counter())
+                    if reply.ended:
+                        break
             else:
                 reply.take(await _body(response), perf_counter())
             reply.close(perf_counter())

@@ -10,6 +10,8 @@ from sparkserve.probe.progress import Progress
 from sparkserve.probe.reply import Reply
 from sparkserve.probe.text import loop, reasoning_markup
 
+RecallTokens = int | Literal["full"] | None
+
 THINKING_TOKENS = 8192
 _REFUSALS = (400, 422, 501)
 
@@ -39,7 +41,7 @@ def _still_thinking(reply: Reply) -> bool:
 class Examiner:
     client: Client
     progress: Progress
-    recall_tokens: int | Literal["full"] | None = None
+    recall_tokens: RecallTokens = None
     replies: list[Reply] = field(default_factory=list)
     thinks: bool = False
     lost: bool = False

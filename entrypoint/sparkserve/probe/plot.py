@@ -45,7 +45,7 @@ def plot(benchmark: Benchmark) -> str:
     )
     _add(svg, "rect", width=width, height=height, fill="white")
     _add(svg, "text", excerpt(str(stack["model"]), 90), x=_MARGIN, y=28, font_size=17, font_weight="bold")
-    facts = [f"{name} {stack[name]}" for name in ("recipe", "image", "time") if stack.get(name)]
+    facts = [f"{name} {stack[name]}" for name in ("recipe", "image_fingerprint", "time") if stack.get(name)]
     _add(svg, "text", excerpt(", ".join(facts), 150), x=_MARGIN, y=48, fill="#555")
     for row, result in enumerate(results):
         label = f"{result.case}{' *' if result.flags or result.failures else ''}"

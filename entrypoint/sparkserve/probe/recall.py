@@ -67,7 +67,10 @@ async def recall(examiner: Examiner) -> str:
         lambda size: _document(opening, codes, size) + _question("garden"), tokens, most
     )
     document = _document(opening, codes, characters)
-    room = client.context_tokens - tokens - 16 if client.context_tokens else THINKING_TOKENS
+    room = THINKING_TOKENS
+    if client.context_tokens and most:
+        # Without /tokenize the prompt may have come out a little longer than meant.
+        room = client.context_tokens - min(round(tokens * 1.1), most) - 16
     refused = examiner.missing("recall", "The context is shorter than the prompt. Raise MAX_MODEL_LEN.")
     for door, code in codes.items():
         reply = await examiner.ask(

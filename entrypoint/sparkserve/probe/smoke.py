@@ -1,17 +1,18 @@
 """Is the server right? Runs the checks that fit what the model is said to do."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from sparkserve.probe import checks, recall, tool_checks
 from sparkserve.probe.client import connect
-from sparkserve.probe.examiner import Examiner, Failed, Skipped
+from sparkserve.probe.examiner import Examiner, Failed, RecallTokens, Skipped
 from sparkserve.probe.progress import Progress
 from sparkserve.probe.target import Target
 
 _Check = Callable[[Examiner], Awaitable[str]]
+KnownModels = Mapping[str, frozenset[str]]
 
 # By name: the capability that each needs. `reasoning` and `tool-markup` also read the answers before them.
 CHECKS: dict[str, tuple[str, _Check]] = {
@@ -42,6 +43,7 @@ class Outcome:
 class Smoke:
     model: str
     outcomes: list[Outcome]
+    server_lost: bool
 
     @property
     def passed(self) -> bool:
@@ -54,35 +56,45 @@ class Smoke:
 
 
 async def _run(name: str, examiner: Examiner) -> Outcome:
-    capability, check = CHECKS[name]
-    stated = examiner.client.target.capabilities
-    asked_for = name == "recall" and examiner.recall_tokens is not None
-    if stated is not None and capability not in stated and not asked_for:
-        return Outcome(name, "skipped", f"`{capability}` is not among the model's capabilities")
     if examiner.lost:
         return Outcome(name, "skipped", "the server stopped answering")
     examiner.progress.step(name)
     try:
-        return Outcome(name, "passed", await check(examiner))
+        return Outcome(name, "passed", await CHECKS[name][1](examiner))
     except Failed as failure:
         return Outcome(name, "failed", failure.seen, failure.cause)
     except Skipped as reason:
         return Outcome(name, "skipped", str(reason))
 
 
-async def _smoke(target: Target, recall_tokens: int | Literal["full"] | None, progress: Progress) -> Smoke:
+async def _smoke(
+    target: Target, recall_tokens: RecallTokens, progress: Progress, known: KnownModels
+) -> Smoke:
     async with connect(target) as client:
         examiner = Examiner(client, progress, recall_tokens)
         examiner.thinks = examiner.claims("reasoning")
+        able, source = target.capabilities, "the stated capabilities"
+        if able is None:
+            able = known.get(client.model_source or client.model, frozenset(CAPABILITIES))
+            source = "the capabilities in this model's recipes"
+        if recall_tokens is not None:
+            able |= {"recall"}
         progress.begin(len(CHECKS))
         outcomes = []
-        for name in CHECKS:
-            outcomes.append(await _run(name, examiner))
+        for name, (capability, _) in CHECKS.items():
+            if capability in able:
+                outcomes.append(await _run(name, examiner))
+            else:
+                outcomes.append(Outcome(name, "skipped", f"`{capability}` is not among {source}"))
             progress.advance()
-        return Smoke(client.quote(client.model), outcomes)
+        return Smoke(client.quote(client.model), outcomes, examiner.lost)
 
 
 def smoke(
-    target: Target, recall_tokens: int | Literal["full"] | None = None, progress: Progress | None = None
+    target: Target,
+    recall_tokens: RecallTokens = None,
+    progress: Progress | None = None,
+    known_models: KnownModels | None = None,
 ) -> Smoke:
-    return asyncio.run(_smoke(target, recall_tokens, progress or Progress()))
+    """Where the target states no capabilities, `known_models` spares a model the checks beyond it."""
+    return asyncio.run(_smoke(target, recall_tokens, progress or Progress(), known_models or {}))

@@ -15,7 +15,7 @@ from sparkserve import __version__
 from sparkserve.probe.client import Client
 from sparkserve.probe.target import is_loopback
 
-_DEPLOYMENT_KEYS = ("recipe", "image", "image_fingerprint", "model_revision", "arguments", "environment")
+_DEPLOYMENT_KEYS = ("recipe", "image_fingerprint", "model_revision", "arguments", "environment")
 
 
 def _output(*argv: str) -> list[str] | None:

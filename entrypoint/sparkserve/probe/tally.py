@@ -18,8 +18,12 @@ FLAGS = {
         "Do not quote them as cold. Look for a proxy that adds a long system prompt or caches answers.",
     ),
     "context-not-cached": (
-        "the loaded context was not all in the cache, so the prefill rate includes reading it again",
+        "much of the loaded context was read again, so the first token and prefill are not those at depth",
         "Turn prefix caching on, or lower --depth or --concurrency until the contexts fit the KV cache.",
+    ),
+    "context-unverified": (
+        "the server does not say what it had cached; if it read the context again, prefill is too low",
+        "Compare with a case whose --prompt-tokens is depth plus prompt, or turn on the server's metrics.",
     ),
     "other-traffic": (
         "the server worked for another client during a run",
@@ -91,8 +95,10 @@ class Tally:
             # A few characters of the opening can match by chance.
             if cached > context_tokens + self.template_tokens + 4:
                 yield "cold-cache-hit"
-            if context_tokens and batch.whole and context_tokens - cached > self.case.prompt_tokens / 10 + 16:
+            if batch.whole and context_tokens - cached > max(context_tokens / 4, self.case.prompt_tokens / 4):
                 yield "context-not-cached"
+        elif context_tokens:
+            yield "context-unverified"
         if batch.shared:
             yield "other-traffic"
         if batch.counters.preemptions:

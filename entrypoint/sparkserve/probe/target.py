@@ -46,7 +46,8 @@ def server_url(text: str) -> str:
         )
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        valid = parts.scheme in ("http", "https") and parts.port != 0
+        valid = valid and bool((parts.hostname or "").encode("idna"))
     except ValueError:
         valid = False
     if not valid or " " in text or not text.isprintable():

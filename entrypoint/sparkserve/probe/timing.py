@@ -112,17 +112,21 @@ Figures = Iterator[tuple[str, float | None]]
 
 
 def cold_figures(batch: Batch, context_tokens: float) -> Figures:
-    """`context_tokens` of each prompt were loaded beforehand and are no part of the prefill rate."""
+    """`context_tokens` of each prompt were loaded beforehand."""
     timings = batch.timings()
+    # A cache holds whole blocks, so the end of the context is read again and belongs in the prefill rate.
+    spared = context_tokens
+    if batch.cached_tokens is not None:
+        spared = min(spared, batch.cached_tokens / len(batch.replies))
     for timing in timings:
         yield "measured_prompt_tokens", max(timing.prompt_tokens - context_tokens, 0)
         yield "ttft_s", timing.ttft_s
-        yield "prefill_tok_s", max(timing.prompt_tokens - context_tokens, 0) / timing.ttft_s
+        yield "prefill_tok_s", max(timing.prompt_tokens - spared, 0) / timing.ttft_s
         yield "decode_tok_s", timing.decode_tok_s
     yield "client_load", batch.client_load
     if not batch.whole:
         return
-    read = max(batch.prompt_tokens - context_tokens * len(timings), 0)
+    read = max(batch.prompt_tokens - spared * len(timings), 0)
     reading = max(timing.first_at for timing in timings) - min(timing.sent_at for timing in timings)
     yield "aggregate_prefill_tok_s", read / reading
     if all(timing.decode_tok_s for timing in timings):

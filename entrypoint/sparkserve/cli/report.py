@@ -1,0 +1,91 @@
+"""`sparkserve report`"""
+
+import argparse
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+from sparkserve.cli.live import live_progress
+from sparkserve.cli.output import print_findings, print_json, say
+from sparkserve.cli.probing import add_server_options, add_smoke_options, check_writable, note, write
+from sparkserve.cli.target import find_target, known_models
+from sparkserve.host.doctor.checkup import full_checkup
+from sparkserve.host.doctor.judge import Needs
+from sparkserve.plan.findings import Finding, Refusal, error, warning
+from sparkserve.probe.bench import bench
+from sparkserve.probe.report import FULL, QUICK, Report
+from sparkserve.probe.smoke import smoke
+from sparkserve.probe.target import Target, is_loopback
+
+_Part = TypeVar("_Part")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_server_options(parser)
+    add_smoke_options(parser)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: sparkserve-report-TIME.md in this folder"
+    )
+    parser.add_argument("--quick", action="store_true", help="measure one small case only")
+    parser.add_argument(
+        "--note", type=note, metavar="TEXT", help="kept in the report: say what sparkserve cannot see"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report's data, not the file's name")
+
+
+def _gather(target: Target, args: argparse.Namespace) -> Report:
+    findings: list[Finding] = []
+
+    def attempt(part: Callable[[], _Part]) -> _Part | None:
+        """A report of what went wrong is worth sending too."""
+        try:
+            return part()
+        except Refusal as refusal:
+            findings.extend(refusal.findings)
+            return None
+
+    checkup = None
+    if target.deployment or is_loopback(target.url):
+        say("Checking this host.")
+        needs = Needs(container=target.deployment.get("mode") == "container")
+        checkup = attempt(lambda: full_checkup(os.environ, needs))
+    else:
+        fix = "Run the report on the machine that serves."
+        findings.append(warning("other-host", "the server is on another host, which was not checked", fix))
+    # The running server holds the GPU, as it should.
+    if checkup:
+        checkup = replace(checkup, findings=tuple(f for f in checkup.findings if f.code != "memory-held"))
+        findings += checkup.findings
+    with live_progress() as progress:
+        checks = attempt(lambda: smoke(target, args.recall_tokens, progress, known_models()))
+    benchmark = None
+    if checks and checks.server_lost:
+        findings.append(error("server-lost", "the server stopped answering", "Read its log."))
+    elif checks:
+        settings = replace(QUICK if args.quick else FULL, note=args.note)
+        with live_progress() as progress:
+            benchmark = attempt(lambda: bench(target, settings, progress))
+        findings += benchmark.findings if benchmark else ()
+    return Report(checkup.as_json() if checkup else None, checks, benchmark, findings)
+
+
+def execute(args: argparse.Namespace) -> int:
+    path = args.output or Path(f"sparkserve-report-{datetime.now():%Y%m%d-%H%M%S}.md")
+    check_writable(path)
+    report = _gather(find_target(args), args)
+    write(path, report.markdown())
+    if args.json:
+        print_json(report.as_json())
+    else:
+        print(path)
+    print_findings(report.findings)
+    if report.smoke and not report.smoke.passed:
+        failed = [outcome.check for outcome in report.smoke.outcomes if outcome.status == "failed"]
+        say(f"Failed smoke checks: {', '.join(failed)}." if failed else "No smoke check applied.")
+    say("Read the report, then attach it to an issue. Nothing has been sent.")
+    if report.bench and report.bench.interrupted:
+        return 130
+    return 0 if report.passed else 1

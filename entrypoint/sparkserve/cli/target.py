@@ -1,0 +1,98 @@
+"""From `--url`, `--recipe` or neither to the server that `smoke`, `bench` and `report` talk to."""
+
+import argparse
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from sparkserve.container.record import Record
+from sparkserve.container.supervisor.state import describe
+from sparkserve.host.servers import Server, find_server, list_servers
+from sparkserve.plan.catalogue import catalogue, load_recipe
+from sparkserve.plan.findings import Refusal, refuse
+from sparkserve.plan.paths import working_folder
+from sparkserve.plan.request import read_entries
+from sparkserve.probe.target import Target, is_loopback, server_url
+
+
+def _is_at(server: Server, url: str) -> bool:
+    if not (server.running and server.record):
+        return False
+    own = server_url(server.record.url)
+    return own == url or (is_loopback(own) and is_loopback(url) and urlsplit(own).port == urlsplit(url).port)
+
+
+def _running_recipe(name: str | None) -> tuple[str, Record]:
+    try:
+        server = find_server(name)
+    except Refusal as refusal:
+        found = refusal.findings[0]
+        fix = "Name one with --recipe." if found.code == "several-running" else found.fix
+        raise refuse(found.code, found.message, f"{fix} (For any other server, give --url.)") from None
+    if not (server.record and server.state and server.state.healthy):
+        now = f": {describe(server.state)}" if server.state else ""
+        fix = "Wait until `sparkserve status` says that it is ready. `sparkserve logs` explains a failure."
+        raise refuse("not-serving", f"{server.name} is not serving{now}", fix)
+    return server.name, server.record
+
+
+def _without_home(words: Iterable[str]) -> list[str]:
+    return [word.replace(f"{Path.home()}/", "~/") for word in words]
+
+
+def _deployment(name: str, record: Record) -> dict[str, Any]:
+    return {
+        "recipe": name,
+        "mode": record.mode,
+        "nodes": len(record.nodes) or 1,
+        "mods": record.recipe.mods,
+        "image_fingerprint": record.fingerprint,
+        "model_revision": record.model_commit,
+        "arguments": _without_home(record.argv),
+        "environment": dict(zip(record.env, _without_home(record.env.values()), strict=True)),
+        "versions": record.versions,
+    }
+
+
+def _api_key(ours: bool) -> str | None:
+    """The key in `.env` goes only to a server that sparkserve started."""
+    entries = read_entries(working_folder())[0] if ours else []
+    saved = [entry.value for entry in entries if entry.name == "API_KEY"]
+    return os.environ.get("API_KEY", "").strip() or (saved[-1].strip() if saved else None)
+
+
+def known_models() -> dict[str, frozenset[str]]:
+    """By model: what any of the recipes that sparkserve ships says it can do."""
+    known: dict[str, frozenset[str]] = defaultdict(frozenset)
+    for path in catalogue().values():
+        try:
+            recipe = load_recipe(path).recipe
+        except Refusal:
+            continue  # `sparkserve check` reports it; it has no bearing on somebody else's server
+        known[recipe.model.repo] |= frozenset(recipe.capabilities)
+    return dict(known)
+
+
+def find_target(args: argparse.Namespace) -> Target:
+    name: str | None
+    record: Record | None
+    if args.url is None:
+        name, record = _running_recipe(args.recipe)
+        url = server_url(record.url)
+    else:
+        url = server_url(args.url)
+        there = ((server.name, server.record) for server in list_servers() if _is_at(server, url))
+        name, record = next(there, (None, None))
+    stated = getattr(args, "capabilities", None) or (record.recipe.capabilities if record else None)
+    return Target(
+        url,
+        api_key=_api_key(ours=record is not None),
+        model=args.model,
+        timeout_s=args.timeout,
+        extra_body=args.extra_body,
+        capabilities=None if stated is None else frozenset(stated),
+        deployment=_deployment(name, record) if name and record else {},
+    )

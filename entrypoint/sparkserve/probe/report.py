@@ -1,0 +1,64 @@
+"""One Markdown file with a host's checkup, the smoke checks and a benchmark, and then their data."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sparkserve.plan.findings import Finding, has_errors
+from sparkserve.probe.bench import Settings
+from sparkserve.probe.markdown import (
+    benchmark_markdown,
+    facts_list,
+    findings_markdown,
+    literal,
+    smoke_markdown,
+)
+from sparkserve.probe.results import Benchmark
+from sparkserve.probe.smoke import Smoke
+
+FULL = Settings(concurrency=(1, 4), workloads=("prose", "code"), preferred_prompt_tokens=(512, 2048, 16384))
+QUICK = Settings(output_tokens=32, runs=2, preferred_prompt_tokens=(256,))
+
+
+@dataclass(frozen=True)
+class Report:
+    """A part that could not be run is None, and `findings` says why."""
+
+    doctor: Mapping[str, Any] | None
+    smoke: Smoke | None
+    bench: Benchmark | None
+    findings: Sequence[Finding]
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.smoke and self.smoke.passed and self.bench) and not has_errors(self.findings)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "passed": self.passed,
+            "findings": [finding.as_json() for finding in self.findings],
+            "doctor": self.doctor,
+            "smoke": self.smoke and self.smoke.as_json(),
+            "bench": self.bench and self.bench.model_dump(mode="json"),
+        }
+
+    def markdown(self) -> str:
+        verdict = "Everything passed." if self.passed else "Not everything passed."
+        host = {
+            name: value for name, value in (self.doctor or {}).items() if name not in ("format", "findings")
+        }
+        sections = {
+            "Findings": findings_markdown(self.findings) or "None.",
+            "Smoke": self.smoke and smoke_markdown(self.smoke.outcomes),
+            "Bench": self.bench and benchmark_markdown(self.bench),
+            "Doctor": facts_list(host),
+            # On one line and last, which is where `bench compare` looks. No line of it can close the fence.
+            "Data": f"```json\n{json.dumps(self.as_json())}\n```",
+        }
+        title = "# sparkserve report" + (f": {literal(self.smoke.model)}" if self.smoke else "")
+        body = (
+            f"## {heading}\n\n{text or 'Not run: see the findings.'}" for heading, text in sections.items()
+        )
+        return "\n\n".join([title, verdict, *body]) + "\n"
