@@ -2,10 +2,10 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from sparkserve.container.diagnosis.signatures import Signature, signatures
+from sparkserve.container.diagnosis.signatures import Need, Signature, signatures
 from sparkserve.plan.findings import Finding, error
 
 OWN_PREFIX = "[sparkserve] "
@@ -44,9 +44,9 @@ class Cause:
 
 
 class Diagnoser:
-    def __init__(self, *, several_nodes: bool = True) -> None:
+    def __init__(self, *, lacking: Collection[Need] = ()) -> None:
         self.warnings: dict[str, Finding] = {}
-        self._signatures = [each for each in signatures() if several_nodes or not each.several_nodes]
+        self._signatures = [each for each in signatures() if each.needs not in lacking]
         self._causes: dict[str, Cause] = {}
         """The first sighting of each, in the order of the log."""
         self._verdict: list[Finding] = []

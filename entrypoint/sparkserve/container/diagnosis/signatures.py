@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from string import Template
+from typing import Literal
 
 from sparkserve.plan.findings import Finding, Level
+
+Need = Literal["gpu", "cluster"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Signature:
     level: Level = "error"
     secondary: bool = False
     transient: bool = False
-    several_nodes: bool = False
+    needs: Need | None = None
 
     def match(self, line: str, context: str) -> Finding | None:
         """`context` is the text just before the line."""
@@ -39,3 +42,9 @@ class Signature:
 def signatures() -> tuple[Signature, ...]:
     table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     return tuple(Signature(**entry) for entry in table["signature"])
+
+
+def known_finding(code: str) -> Finding:
+    """The finding of a signature without placeholders, for a cause that was learnt outside the log."""
+    signature = next(each for each in signatures() if each.code == code)
+    return Finding(signature.level, code, signature.message, signature.fix)

@@ -7,10 +7,11 @@ import socket
 import time
 from collections.abc import Mapping
 
-from sparkserve.container.diagnosis.explain import Diagnoser
+from sparkserve.container.diagnosis.explain import Cause, Diagnoser
+from sparkserve.container.diagnosis.signatures import Need, known_finding
 from sparkserve.container.supervisor.client import PROBE_TAG
 from sparkserve.container.supervisor.hang import Silence, judge
-from sparkserve.container.supervisor.job import Failure, Job, Remedy
+from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.memory import MemoryGuard, oom_kills
 from sparkserve.container.supervisor.output import Output
@@ -42,6 +43,8 @@ _DOOM_GRACE = 30.0
 """vLLM does not always exit after it has said that it failed."""
 _RECENT = 60.0
 """An error or an OOM kill that the engine outlived by this long is not what ends it."""
+_SELF_EXPLAINING = ("memory-guard", "engine-suspended")
+_DEATHS = ("engine-exited", "engine-dead", "no-first-answer", "completions-fail")
 _READ_THE_LOG = "`sparkserve logs` shows its last words."
 
 
@@ -59,12 +62,22 @@ def _check_port(job: Job) -> None:
         ) from problem
 
 
+def _lacking(job: Job, env: Mapping[str, str]) -> list[Need]:
+    """What this deployment does without, so that warnings about it would be noise."""
+    lacking: list[Need] = ["cluster"] if job.nodes == 1 else []
+    return [*lacking, "gpu"] if "cpu-engine" in env.get("SPARKSERVE_MODS", "").split(",") else lacking
+
+
 def exit_words(status: int) -> str:
     return (
         f"was killed by signal {-status} ({signal.strsignal(-status)})"
         if status < 0
         else (f"exited with status {status}")
     )
+
+
+def _failure(cause: Cause, *effects: Finding) -> Failure:
+    return Failure((cause.finding, *effects), "transient" if cause.transient else "plain", cause.secondary)
 
 
 class Boot:
@@ -75,7 +88,7 @@ class Boot:
         self._job = job
         self._tunables = job.tunables
         self._journal = journal
-        self._diagnoser = Diagnoser(several_nodes=job.nodes > 1)
+        self._diagnoser = Diagnoser(lacking=_lacking(job, env))
         self._guard = MemoryGuard(job.tunables)
         self._probe: Probe | None = None
         self._booting = True
@@ -119,8 +132,9 @@ class Boot:
             return
         for marker in _PHASE_MARKER.findall(text):
             self._journal.enter(_PHASE_MARKERS[marker])
-        if bars := _PROGRESS_BAR.findall(text):
-            self._journal.set_detail(bars[-1][1])
+        for bar, percent in _PROGRESS_BAR.findall(text)[-1:]:
+            if self._journal.state.phase == ("graphs" if "graphs" in bar else "weights"):
+                self._journal.set_detail(percent)
         if self._doomed_at is None and any(marker in text for marker in _DOOM_MARKERS):
             self._doomed_at = time.monotonic()
 
@@ -133,8 +147,11 @@ class Boot:
         if (status := self._family.poll()) is not None:
             moment = "while starting" if self._booting else "while serving"
             return error("engine-exited", f"vLLM {exit_words(status)} {moment}", _READ_THE_LOG)
-        if symptom := self._guard.check(now) or (self._probe and self._probe.problem):
-            return symptom
+        if low_memory := self._guard.check(now):
+            self._family.end(0)  # Before any output, which could block on a host that is this short.
+            return low_memory
+        if self._probe and self._probe.problem:
+            return self._probe.problem
         if now - self._inspected_at < min(1, self._tunables.probe_interval):
             return None
         self._inspected_at = now
@@ -193,34 +210,32 @@ class Boot:
 
     def end(self, symptom: Finding | None) -> Failure | None:
         """Clean the engine away and explain `symptom`. Without one, report only what the log proves."""
-        served, self._booting = self.served_since is not None, False
+        self._booting = False
         if self._probe:
             self._probe.close()
         code = symptom.code if symptom else ""
         # What an engine says while it is being stopped is not why it was stopped.
-        died = code in ("engine-exited", "engine-dead", "no-first-answer", "completions-fail")
         cause = self._diagnoser.cause()
-        urgent = code in ("memory-guard", "engine-suspended")
-        survivors = self._family.end(0 if urgent else self._tunables.stop_timeout)
+        survivors = self._family.end(0 if code in _SELF_EXPLAINING else self._tunables.stop_timeout)
         self._output.drain()
-        if died:
-            cause = self._diagnoser.cause()
         if survivors:
             stuck = error(
                 "engine-unkillable",
                 f"processes {survivors} outlived SIGKILL, so they are stuck in the kernel or the GPU driver",
                 "Reboot this host. Another start would only compete with them for memory.",
             )
-            return Failure((*filter(None, [symptom]), stuck), "none")
-        if symptom and urgent:
-            return Failure((symptom,), "restart" if served and code != "memory-guard" else "none")
-        if died and (not cause or cause.secondary) and oom_kills() != self._oom_kills[0]:
-            self._diagnoser.feed("Out of memory: Killed process\n")
-            cause = self._diagnoser.cause()
-        if cause and (symptom or cause.recognised):
-            found = (cause.finding,) if died or not symptom else (cause.finding, symptom)
-            remedy: Remedy = "restart" if served else "retry" if cause.transient else "none"
-            return Failure(found, remedy, cause.secondary)
-        if symptom:
-            return Failure((symptom,), "restart" if served else "none", secondary=code != "engine-exited")
-        return None
+            return Failure((symptom, stuck) if symptom else (stuck,), "final")
+        if symptom is None:
+            # A server outlives many a failed request, so only a known error counts against one.
+            return _failure(cause) if cause and (cause.recognised or not self.served_since) else None
+        if code in _SELF_EXPLAINING:
+            return Failure((symptom,), "final" if code == "memory-guard" else "plain")
+        if code in _DEATHS:
+            return _failure(self._cause_of_death() or Cause(symptom, secondary=True))
+        return _failure(cause, symptom) if cause else _failure(Cause(symptom, secondary=True))
+
+    def _cause_of_death(self) -> Cause | None:
+        cause = self._diagnoser.cause()
+        if (not cause or cause.secondary) and oom_kills() != self._oom_kills[0]:
+            return Cause(known_finding("oom-kill"))  # Its victim has no chance to log anything.
+        return cause

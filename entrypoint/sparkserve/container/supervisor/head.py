@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NoReturn
 
 from sparkserve.container.supervisor.boot import Boot
-from sparkserve.container.supervisor.job import Failure
+from sparkserve.container.supervisor.job import Failure, Job
+from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.link import HeadLink, Order, Report, beat
 from sparkserve.container.supervisor.preparation import Preparation
-from sparkserve.container.supervisor.rank import Rank
+from sparkserve.container.supervisor.rank import Rank, StopSignals
 from sparkserve.container.supervisor.state import duration
 from sparkserve.plan.findings import Finding, Refusal, error
 
@@ -21,14 +22,27 @@ def _from_rank(rank: int, finding: Finding) -> Finding:
     return replace(finding, message=f"rank {rank}: {finding.message}")
 
 
+def _precedence(failure: Failure) -> tuple[bool, bool, bool]:
+    """Causes come before effects, and a known race before an exit without a word. Ties go to the earliest."""
+    return failure.kind != "final", failure.secondary, failure.secondary and failure.kind != "transient"
+
+
+def _gave_up(failure: Failure, why: str) -> Refusal:
+    fix = "Put the cause right, then start again. The first failure's log shows how it began."
+    return Refusal(*failure.findings, error("gave-up", f"{why}, so it stays down", fix))
+
+
 class Head(Rank):
     """A single node is a head without workers."""
 
-    _link: HeadLink | None = None
-    _boot = ""
-    _boot_began = 0.0
-    _retries = 0
-    _served = False
+    def __init__(self, job: Job, journal: Journal, signals: StopSignals) -> None:
+        super().__init__(job, journal, signals)
+        self._link: HeadLink | None = None
+        self._retries = 0
+        self._boot = ""
+        self._joined: set[int] = set()
+        """The workers that have been seen to run the present boot."""
+        self._first_abroad: Failure | None = None
 
     def run(self, preparation: Preparation | None) -> NoReturn:
         """Ends in `Refusal` or `Stopped`."""
@@ -45,9 +59,6 @@ class Head(Rank):
             if self._link:
                 self.wait(3 * beat(self.job))  # Long enough for the workers to hear of it.
             raise
-        finally:
-            if self.state.status != "failed":
-                self._order(Order(action="wait"))
 
     def _order(self, order: Order) -> None:
         if self._link:
@@ -112,10 +123,8 @@ class Head(Rank):
         return not notes
 
     def _serve(self) -> Failure:
-        self._boot, self._boot_began, self._served = uuid.uuid4().hex, time.monotonic(), False
+        self._boot, self._joined, self._first_abroad = uuid.uuid4().hex, set(), None
         self._order(Order(action="boot", boot=self._boot))
-        self._joined: set[int] = set()
-        self._first_abroad: Failure | None = None
         own = self.run_engine(self._answered, self._a_worker_is_down)
         if self.job.nodes == 1:
             assert own
@@ -126,15 +135,15 @@ class Head(Rank):
         self._order(Order(action="wait", findings=suspects[0].findings))
         if all(failure.secondary for failure in suspects):
             suspects += self._hear_workers_out()
-        first = next((failure for failure in suspects if not failure.secondary), suspects[0])
+        first = min(suspects, key=_precedence)
         self._order(Order(action="wait", findings=first.findings))
         return first
 
     def _answered(self, boot: Boot) -> bool:
         if boot.models:
-            self._served, self._retries = True, 0
+            self._retries = 0
             self._order(Order(action="serve", boot=self._boot))
-        return self._served
+        return bool(boot.models)
 
     def _a_worker_is_down(self) -> bool:
         reports = self._reports()
@@ -162,7 +171,7 @@ class Head(Rank):
         else:
             message = f"rank {rank} lost touch with the head and stopped its engine"
         fix = "Check that node and its link. All ranks boot again once it is back."
-        return Failure((error("peer-lost", message, fix),), "restart")
+        return Failure((error("peer-lost", message, fix),), "link")
 
     def _hear_workers_out(self) -> list[Failure]:
         """A rank that dies is often noticed elsewhere before it has said why."""
@@ -184,22 +193,20 @@ class Head(Rank):
 
     def _recover(self, failure: Failure) -> None:
         """Wait until the next boot is due, or raise `Refusal` if there is to be none."""
-        if failure.remedy == "none":
+        state, served = self.state, bool(self.state.models)
+        if failure.kind == "final" or (failure.kind == "plain" and not served):
             raise Refusal(*failure.findings)
-        if failure.remedy == "retry":
-            count, limit = self._retries + 1, BOOT_RETRIES
-            summary = f"the boot failed {count} times in a row"
+        if failure.kind == "transient" and not served:
+            if self._retries >= BOOT_RETRIES:
+                raise _gave_up(failure, f"the boot failed {self._retries + 1} times in a row")
+            count = self._retries = self._retries + 1
+            attempt = f"Retry {count} of {BOOT_RETRIES}"
         else:
-            count, limit = self.state.restarts + 1, self.tunables.max_restarts
-            summary = f"the server went down again after {count - 1} restarts (MAX_RESTARTS={limit})"
-        if count > limit:
-            fix = "Put the cause right, then start again. logs/first-failure.log shows how it began."
-            raise Refusal(*failure.findings, error("gave-up", f"{summary}, so it stays down", fix))
-        if failure.remedy == "retry":
-            self._retries = count
-        else:
-            self.state.restarts = count
+            if state.restarts >= self.tunables.max_restarts:
+                raise _gave_up(failure, f"the server has used up MAX_RESTARTS={self.tunables.max_restarts}")
+            count = state.restarts = state.restarts + 1
+            attempt = f"Restart {count} of {self.tunables.max_restarts}"
         self.journal.fail("restarting", failure.findings)
         delay = min(self.tunables.restart_delay * 2 ** min(count - 1, 10), _MAX_DELAY)
-        self.journal.say(f"{failure.remedy.capitalize()} {count} of {limit} in {duration(delay)}.")
+        self.journal.say(f"{attempt} in {duration(delay)}.")
         self.wait(delay)

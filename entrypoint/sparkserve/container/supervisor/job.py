@@ -49,13 +49,11 @@ class Job:
         return hashlib.sha256(json.dumps([self.launch_id, *self.argv]).encode()).hexdigest()[:16]
 
 
-Remedy = Literal["retry", "restart", "none"]
-
-
 @dataclass(frozen=True)
 class Failure:
     findings: tuple[Finding, ...]
-    remedy: Remedy
-    """`retry` a boot that lost a known race, `restart` what had been working, or do `none` of these."""
+    kind: Literal["plain", "transient", "link", "final"] = "plain"
+    """A `plain` failure ends in a restart only if the server had answered. A `transient` one is worth another
+    boot even if it had not, and so is a lost `link`. After a `final` one, a boot could harm the host."""
     secondary: bool = False
     """A failure on another rank could have caused this one."""

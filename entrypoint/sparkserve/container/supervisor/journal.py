@@ -31,6 +31,7 @@ class Journal:
         self._lock = threading.RLock()
         self._saved_at = 0.0
         self._unsaved = False
+        self._said: list[Finding] = []
 
     @property
     def longest_secret(self) -> int:
@@ -61,7 +62,7 @@ class Journal:
         with self._lock, self._on_disk():
             if self._log:
                 self._log.close()
-            self._log = None
+            self._log, self._said = None, []
             self._log = BootLog(self._folder, self._log_limit)
 
     def set_status(self, status: Status) -> None:
@@ -115,8 +116,9 @@ class Journal:
         with self._lock:
             state = self.state
             for finding in found:
-                if finding not in state.findings:
+                if finding not in self._said:
                     self.say(str(finding))
+            self._said = found
             warnings = [each for each in state.findings if each.level != "error" and each not in found]
             state.findings = warnings + found
             state.last_failure = [finding for finding in found if finding.level == "error"]

@@ -6,6 +6,9 @@ from pathlib import Path
 from sparkserve.plan.findings import Finding, error
 from sparkserve.plan.supervision import Supervision
 
+_MEMINFO = "/proc/meminfo"
+_VMSTAT = "/proc/vmstat"
+
 
 def _read_counter(path: str, name: bytes) -> int | None:
     _, found, rest = Path(path).read_bytes().partition(name)
@@ -13,7 +16,7 @@ def _read_counter(path: str, name: bytes) -> int | None:
 
 
 def available_mib() -> int:
-    kib = _read_counter("/proc/meminfo", b"MemAvailable:")
+    kib = _read_counter(_MEMINFO, b"MemAvailable:")
     if kib is None:
         raise OSError("/proc/meminfo has no MemAvailable; set MEMORY_GUARD_MIB=0 to run without the guard")
     return kib >> 10
@@ -22,7 +25,7 @@ def available_mib() -> int:
 def oom_kills() -> int | None:
     """How many processes the kernel has killed for lack of memory, where it tells."""
     try:
-        return _read_counter("/proc/vmstat", b"\noom_kill ")
+        return _read_counter(_VMSTAT, b"\noom_kill ")
     except OSError:
         return None
 

@@ -71,7 +71,7 @@ class Rank:
         try:
             boot = Boot(self.job, self._env, self.journal)
         except Refusal as refusal:
-            return Failure(refusal.findings, "none")
+            return Failure(refusal.findings, "final")
         symptom = None
         try:
             while not (symptom := boot.check()) and not called_off():

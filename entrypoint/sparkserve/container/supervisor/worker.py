@@ -1,6 +1,7 @@
 """The supervisor of a rank above 0. It runs its engine for as long as the head says so."""
 
 import time
+from dataclasses import replace
 from typing import NoReturn
 
 from sparkserve.container.supervisor.job import Failure, Job
@@ -23,7 +24,7 @@ class Worker(Rank):
             if preparation:
                 self.finish_preparing(preparation)
         except Refusal as refusal:
-            self._tell(activity="refused", failure=self._cleaned(Failure(refusal.findings, "none")))
+            self._tell(activity="refused", failure=self._cleaned(Failure(refusal.findings, "final")))
             raise
         self._tell(activity="idle")
         while True:
@@ -39,7 +40,7 @@ class Worker(Rank):
             self._link.exchange()
 
     def _cleaned(self, failure: Failure) -> Failure:
-        return Failure(tuple(map(self.journal.clean, failure.findings)), failure.remedy, failure.secondary)
+        return replace(failure, findings=tuple(map(self.journal.clean, failure.findings)))
 
     def _order(self) -> Order | None:
         """The head's order, unless it has gone silent."""
@@ -49,7 +50,8 @@ class Worker(Rank):
     def _await_boot(self) -> str:
         in_touch = time.monotonic()
         while True:
-            order = self._order()
+            if order := self._order():
+                in_touch = time.monotonic()
             if order is None:
                 self.journal.set_detail(f"the head is not in touch: {self._link.trouble}")
                 if time.monotonic() - in_touch > self.tunables.peer_timeout:
@@ -59,7 +61,6 @@ class Worker(Rank):
             elif order.action == "give-up":
                 self._give_up(order.findings)
             else:
-                in_touch = time.monotonic()
                 self.journal.set_detail("")
             if self.state.status != "failed":
                 self.journal.enter("peers")
