@@ -16,6 +16,7 @@ args:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
 essential: [enable-auto-tool-choice]
+warmup: [sampling]
 capabilities: [chat, knowledge, tools, json-schema, recall]
 evidence:
   - kind: flags-accepted

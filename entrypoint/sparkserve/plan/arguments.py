@@ -14,7 +14,7 @@ from sparkserve.plan.findings import Finding, Refusal, error, warning
 from sparkserve.plan.flags.layer import Layer, from_mapping, from_words, long_name, merge_json
 from sparkserve.plan.flags.table import FlagTable
 from sparkserve.plan.flags.values import BadValue, convert
-from sparkserve.plan.flags.words import SECRET_FLAGS, Argument, matches, pasted_punctuation
+from sparkserve.plan.flags.words import SECRET_FLAGS, Argument, matches
 from sparkserve.plan.settings import FLAG_SETTINGS
 from sparkserve.plan.templates import as_text, names_in, render
 
@@ -102,7 +102,7 @@ class Arguments:
             else:
                 effect = "would erase" if argument.dotted else "would override"
                 target = f"{current} ({current.origin})" if current else f"the {GENERAL_FLAGS[name]} setting"
-                message = f"{argument} in EXTRA_VLLM_ARGS ({entry.origin}) {effect} {target}"
+                message = f"{argument} ({argument.origin}) {effect} {target}"
                 fix = f"Remove it: EXTRA_VLLM_ARGS only adds flags. {self._how_to_change(argument)}"
                 self.findings.append(error("extra-args-override", message, fix))
 
@@ -114,7 +114,7 @@ class Arguments:
                 argument = replace(argument, values=current.values + argument.values)
             elif current and current.words() != argument.words():
                 if self._is_essential(name):
-                    message = f"{argument} ({AFTER_DASHES}) would replace the essential {current} ({current.origin})"
+                    message = f"{argument} ({AFTER_DASHES}) would replace the essential {current}"
                     self.findings.append(error("essential-flag", message, self._how_to_change(argument)))
                     continue
                 if argument.dotted and isinstance(whole := self.value(name), dict):
@@ -136,8 +136,6 @@ class Arguments:
         return words
 
     def _read_extra(self, text: str, origin: str) -> tuple[Layer, list[Finding]]:
-        if pasted := pasted_punctuation(text.replace("'", " ").split(" "), origin):
-            return {}, [pasted]
         try:
             # A command pasted over several lines keeps its backslashes.
             words = shlex.split(text.replace("\\\n", " "))

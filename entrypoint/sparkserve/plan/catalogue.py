@@ -1,5 +1,6 @@
 """Find recipe files and load them."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -55,11 +56,7 @@ def find_recipe(reference: str, folder: Path) -> Path:
         return known[reference]
     for base in (Path(), folder, folder / "recipes", project_root() / "recipes"):
         for suffix in ("", *_SUFFIXES):
-            if (
-                len(reference) < 4000
-                and (path := base / f"{reference}{suffix}").exists()
-                and not path.is_dir()
-            ):
+            if os.path.exists(path := base / f"{reference}{suffix}") and not path.is_dir():
                 return path
     guess = nearest(reference, known)
     raise refuse(

@@ -11,7 +11,10 @@ NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$", re.IGNORECASE
 )
-_URL_PASSWORD = re.compile(r"://[^/\s:@]{0,200}:([^/\s@]{1,500})@")
+# A password in a URL, or the value of a flag such as --api-key.
+_EMBEDDED = re.compile(
+    r"://[^/\s:@]{0,200}:([^/\s@]{1,500})@|-(?:api|hf)[-_]?(?:k|t)\w{0,4}[= ]+['\"]?([^\s'\"]+)"
+)
 # A shorter secret would match ordinary words. It is still hidden wherever its own variable is shown.
 _SHORTEST_SEARCHED = 6
 
@@ -38,16 +41,20 @@ def clip(text: str, limit: int = 200) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def _embedded(value: str) -> list[str]:
+    return [password or flag_value for password, flag_value in _EMBEDDED.findall(value)]
+
+
 def shown(name: str, value: str) -> str:
     """The value as it may be printed."""
     if is_secret(name) and value:
         return REDACTED
-    return redact(value, _URL_PASSWORD.findall(value))
+    return redact(value, _embedded(value))
 
 
 def secrets_of(variables: Mapping[str, str]) -> set[str]:
     found = {value for name, value in variables.items() if is_secret(name)}
-    found.update(password for value in variables.values() for password in _URL_PASSWORD.findall(value))
+    found.update(password for value in variables.values() for password in _embedded(value))
     return {secret for secret in found if len(secret) >= _SHORTEST_SEARCHED}
 
 

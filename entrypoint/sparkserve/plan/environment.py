@@ -18,17 +18,10 @@ ENGINE_PREFIXES = (
 _FORWARDED_PREFIXES = ("VLLM_", "NCCL_", "GLOO_", "CUTE_DSL_ARCH", "HF_HUB_", "HF_XET_HIGH", "HF_ENDPOINT")
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 # Read on the host, to decide what to mount and where to connect.
-HOST_VARIABLES = frozenset(
-    (
-        "HF_HOME",
-        "HF_HUB_CACHE",
-        "HUGGINGFACE_HUB_CACHE",
-        "XDG_CACHE_HOME",
-        "SPARKSERVE_HOME",
-        "SPARKSERVE_STATE",
-    )
-)
-_HOST_PREFIXES = ("COMPOSE_", "DOCKER_", "BUILDKIT_", "PIP_", "UV_")
+_SHELL_ONLY = ("XDG_CACHE_HOME", "SPARKSERVE_HOME", "SPARKSERVE_STATE")
+HOST_VARIABLES = frozenset(("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", *_SHELL_ONLY))
+_BUILD_VARIABLES = ("DEMO_ENGINE_IMAGE", "SPARK_ENGINE_IMAGE", "APT_SNAPSHOT", "SPARKSERVE_USER")
+_HOST_PREFIXES = ("COMPOSE_", "DOCKER_", "BUILDKIT_", "PIP_", "UV_", *_BUILD_VARIABLES)
 _INSTEAD = {
     "VLLM_API_KEY": "API_KEY",
     "SPARKSERVE_MODS": "the recipe's `mods` list",
@@ -79,6 +72,13 @@ def check_arch(entry: Entry | None) -> Iterator[Finding]:
         yield error("wrong-arch", f"{entry} is not a DGX Spark's architecture", fix)
 
 
+def check_shell_only(entries: Iterable[Entry]) -> Iterator[Finding]:
+    """`status` and `stop` read no `.env`, and would not find a server whose state it had moved."""
+    for entry in entries:
+        if entry.name in _SHELL_ONLY and entry.origin != INHERITED:
+            yield error("reserved-env", f"{entry} has no effect there", f"Export {entry.name} in your shell.")
+
+
 def is_for_engine(entry: Entry) -> bool:
     """For an entry that is not a setting."""
     if entry.name in HOST_VARIABLES or entry.name.startswith(_HOST_PREFIXES):
@@ -112,7 +112,7 @@ def check_engine_variables(
 def check_spelling(entry: Entry, settings: Collection[str], table: FlagTable) -> Finding | None:
     """For an entry that is not a setting: is it a setting's name misspelt, or a flag's?"""
     name = entry.name.upper()
-    if entry.origin == INHERITED or name in HOST_VARIABLES or entry.name in table.variables:
+    if entry.origin == INHERITED or entry.name in table.variables:
         return None
     if guess := nearest(name, settings, 0.9 if name.startswith(ENGINE_PREFIXES) else 0.8):
         return warning("misspelt-setting", f"{entry} is not a setting", f"Did you mean {guess}?")

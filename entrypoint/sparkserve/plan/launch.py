@@ -1,6 +1,6 @@
 """The launch plan: exactly what runs on each node."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,9 +79,9 @@ class Plan:
         }
 
 
-def flag_value(argv: tuple[str, ...], name: str) -> str | None:
+def flag_value(argv: Sequence[str], name: str) -> str | None:
     """A flag's first value in a planned command, where each flag has its full name."""
-    for word, following in zip(argv, (*argv[1:], None), strict=True):
+    for word, following in zip(argv, (*argv[1:], None), strict=False):
         if word == name:
             return following
         if word.startswith(f"{name}="):

@@ -15,6 +15,7 @@ from sparkserve.plan.flags.table import FlagTable, locked_table
 from sparkserve.plan.flags.words import SECRET_FLAGS
 from sparkserve.plan.launch import LOCAL, Launch, NodePlan, Plan
 from sparkserve.plan.mods import Mod, known_mods
+from sparkserve.plan.network import cluster_env
 from sparkserve.plan.pitfalls import advise, check_pitfalls
 from sparkserve.plan.request import Request
 from sparkserve.plan.settings import FLAG_SETTINGS, Settings, read_settings, setting_fields
@@ -23,7 +24,7 @@ from sparkserve.plan.templates import as_text, names_in, render
 from sparkserve.plan.tunables import resolve_tunables
 
 GENERAL_SETTINGS = frozenset((*setting_fields(Settings), *setting_fields(Supervision)))
-KEY_MIDDLEWARE = "sparkserve.container.access.RequireKey"
+KEY_MIDDLEWARE = "sparkserve.container.access.RequireApiKey"
 DEFAULT_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     # Cold starts on a Spark have taken 32 minutes. The supervisor notices a real hang sooner.
@@ -108,7 +109,7 @@ class _Planner:
             self.findings += sizes.check_fit(arguments)
 
         argv = ("vllm", "serve", self.settings.MODEL_PATH or recipe.model.repo, *arguments.words())
-        nodes = self._nodes(addresses[: sizes.ranks(arguments)], argv, env)
+        nodes = self._nodes(addresses[: sizes.ranks(arguments)], argv, env, recipe.device)
         host_env = {
             **self.request.inherited,
             **{name: entry.value for name, entry in self.given.items()},
@@ -121,6 +122,7 @@ class _Planner:
         arch = environment.ARCH_VARIABLE
         self.findings += environment.check_not_empty(merged.values(), self.settings.ALLOW_EMPTY_ENV)
         self.findings += environment.check_arch(merged.get(arch))
+        self.findings += environment.check_shell_only(merged.values())
         if arch in self.recipe_env:
             self.findings += environment.check_arch(self.recipe_env[arch])
         of_mods = {name for mod in self.mods for name in mod.env}
@@ -266,11 +268,12 @@ class _Planner:
             yield warning("open-port", message, "Set API_KEY, or BIND_ADDRESS=127.0.0.1.")
 
     def _nodes(
-        self, addresses: list[str], argv: tuple[str, ...], env: Mapping[str, str]
+        self, addresses: list[str], argv: tuple[str, ...], env: Mapping[str, str], device: str
     ) -> tuple[NodePlan, ...]:
-        envs = [{**self.request.node_env.get(address, {}), **env} for address in addresses]
         if len(addresses) == 1:
-            return (NodePlan(0, addresses[0], argv, envs[0]),)
+            return (NodePlan(0, addresses[0], argv, env),)
+        common = cluster_env(self.settings, device)
+        envs = [{**common, **self.request.node_env.get(address, {}), **env} for address in addresses]
         head = envs[0].get("VLLM_HOST_IP") or addresses[0].rpartition("@")[2].partition(":")[0]
         nodes = []
         for rank, address in enumerate(addresses):

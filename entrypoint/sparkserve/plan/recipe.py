@@ -64,3 +64,7 @@ class Recipe(Part):
     def setting(self, name: str) -> Setting:
         declared = self.settings[name]
         return declared if isinstance(declared, Setting) else Setting(default=declared)
+
+
+def json_schema() -> dict[str, JsonValue]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Recipe.model_json_schema()}

@@ -51,7 +51,13 @@ def convert(flag: Flag, text: str) -> Any:
 
 
 def suggest(word: str, known: Any) -> str:
-    guess = nearest(word, known) or nearest(word.upper(), known) or nearest(word.lower(), known)
+    starts = [name for name in known if name.lower().startswith(word.lower())]
+    guess = (
+        min(starts, key=len, default=None)
+        or nearest(word, known)
+        or nearest(word.upper(), known)
+        or nearest(word.lower(), known)
+    )
     return f"Did you mean {guess}?" if guess else f"Use one of: {', '.join(known)}."
 
 

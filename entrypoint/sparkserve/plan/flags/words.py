@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparkserve.plan.entries import REDACTED, clip
+from sparkserve.plan.entries import REDACTED, clip, is_secret
 from sparkserve.plan.findings import Finding, error, nearest, warning
 from sparkserve.plan.flags.table import Flag, FlagTable
 from sparkserve.plan.flags.values import size
@@ -70,7 +70,7 @@ def matches(name: str, table: FlagTable) -> list[str]:
 def pasted_punctuation(words: Sequence[str], origin: str) -> Finding | None:
     """Forums and word processors turn `--` into a long dash and quotes into curly ones."""
     for word in filter(None, words):
-        name = word.partition("=")[0] if word[0] in "-" + _LONG_DASHES else ""
+        name = word.partition("=")[0] if word[0] in "-" + _LONG_DASHES and " " not in word else ""
         value = word.partition("=")[2] if name else word
         if any(dash in name for dash in _LONG_DASHES):
             plain = "--" + re.sub(f"[{_LONG_DASHES}]", "-", name).lstrip("-")
@@ -151,7 +151,7 @@ def _read(head: str, rest: list[str], origin: str, table: FlagTable) -> tuple[Ar
     else:
         name = name.replace("_", "-")
         findings.append(unknown_flag(name, origin, table))
-        if candidates:
+        if candidates or (table.exact and is_secret(name.replace("-", "_"))):
             return None, findings
         flag = Flag(name, "*", type="unknown")
 

@@ -1,0 +1,24 @@
+"""Write the generated files again. Run it with the test environment's Python."""
+
+import argparse
+import json
+import subprocess
+import sys
+
+from sparkserve.plan.flags import extract
+from sparkserve.plan.flags.table import TABLE_FILE
+from sparkserve.plan.paths import project_root
+from sparkserve.plan.recipe import json_schema
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-flags", action="store_true", help="skip the flag table, which needs vLLM")
+    args = parser.parse_args()
+    (project_root() / "recipes/recipe.schema.json").write_text(json.dumps(json_schema(), indent=2) + "\n")
+    if not args.no_flags:
+        TABLE_FILE.write_bytes(subprocess.check_output([sys.executable, "-P", extract.__file__]))
+
+
+if __name__ == "__main__":
+    main()
