@@ -52,7 +52,7 @@ def execute(args: argparse.Namespace) -> int:
     from sparkserve.cli.serving import serve  # a dry run does not pay for these imports
 
     print_findings(plan.findings)
-    return serve(plan, native=args.native, detach=args.daemon, as_json=args.json)
+    return serve(request, plan, native=args.native, detach=args.daemon, as_json=args.json)
 
 
 def _print_commands(plan: Plan) -> None:

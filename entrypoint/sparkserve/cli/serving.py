@@ -1,0 +1,98 @@
+"""What `sparkserve run` shows once its plan is accepted: the boot's progress, the URL and the log."""
+
+import json
+import shlex
+import signal
+import sys
+import time
+
+from sparkserve.cli.output import print_findings, print_json, say
+from sparkserve.container.supervisor.state import State, boot_logs, describe
+from sparkserve.host import launcher, servers
+from sparkserve.host.waiting import Started, await_answer, follow_log
+from sparkserve.plan.findings import Refusal
+from sparkserve.plan.launch import Launch, Plan
+from sparkserve.plan.request import Request
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class _Progress:
+    """One line that updates itself on a terminal. In a log, a line for each phase and twice a minute."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._step: tuple[str, str] | None = None
+        self._shown_at = 0.0
+
+    def show(self, state: State) -> None:
+        step, now = (state.status, state.phase), time.monotonic()
+        if self._live:
+            if step != self._step:
+                self.end()
+            # With wrapping off, a long line cannot push the next update down.
+            print(f"\r\x1b[K\x1b[?7l{describe(state)}\x1b[?7h", end="", file=sys.stderr, flush=True)
+        elif step != self._step or now - self._shown_at > _SECONDS_BETWEEN_LINES:
+            say(describe(state))
+            self._shown_at = now
+        self._step = step
+
+    def end(self) -> None:
+        if self._live and self._step:
+            say("")
+
+
+def serve(request: Request, plan: Plan, *, native: bool, detach: bool, as_json: bool) -> int:
+    launch = plan.accepted()
+    started = launcher.start(launch, want_native=native, say=say)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        state = _await(started)
+        print_findings(state.findings)
+        if as_json:
+            print_json(plan.as_json() | {"url": f"{launch.url}/v1", "models": state.models})
+        else:
+            _print_address(launch, state.models[0])
+        return 0 if detach else _stay(launch, started)
+    except KeyboardInterrupt:
+        if detach or not started.fresh:
+            say(f"\n{launch.name} carries on. `sparkserve stop {launch.name}` ends it.")
+            return 130
+        servers.stop(servers.look_up(launch.name))
+        say(f"\nStopped {launch.name}.")
+        return 0
+
+
+def _await(started: Started) -> State:
+    progress = _Progress()
+    try:
+        state = await_answer(started, progress.show)
+    except Refusal:
+        progress.end()
+        say(f"The boot's log is kept: `sparkserve logs {started.folder.name}`")
+        raise
+    progress.end()
+    return state
+
+
+def _print_address(launch: Launch, model: str) -> None:
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
+    key = ' -H "Authorization: Bearer $API_KEY"' if launch.api_key else ""
+    print(f"{launch.name} is ready at {launch.url}/v1")
+    print(
+        f"curl {shlex.quote(launch.url + '/v1/chat/completions')}{key} -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(body)}",
+        flush=True,
+    )
+
+
+def _stay(launch: Launch, started: Started) -> int:
+    """Show the log until the server ends."""
+    say("Ctrl-C stops it." if started.fresh else "Ctrl-C leaves it running.")
+    log = boot_logs(started.folder)[-1]
+    for chunk in follow_log(started.folder, log, log.stat().st_size, until_failed=True):
+        sys.stderr.buffer.write(chunk)
+        sys.stderr.buffer.flush()
+    state = servers.look_up(launch.name).state
+    return 0 if state and state.status == "stopped" else 1

@@ -1,0 +1,72 @@
+"""Turn an accepted order into the supervisor's job: the final command, environment and preparation."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from sparkserve.container import user
+from sparkserve.container.caches import cache_variables
+from sparkserve.container.driver import check_driver
+from sparkserve.container.order import Order
+from sparkserve.container.prepare import Report, needs_only_our_downloads, pinned, prepare
+from sparkserve.container.record import Record, engine_versions, write_record
+from sparkserve.container.stamp import read_stamp
+from sparkserve.container.supervisor.job import Job
+from sparkserve.plan.entries import secrets_of
+from sparkserve.plan.findings import Refusal, has_errors
+from sparkserve.plan.launch import NodePlan, flag_value
+
+
+def make_job(
+    order: Order, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Callable[[str], None]
+) -> Job:
+
+    stamp = read_stamp()
+    say(f"Starting {order.name}. Fingerprint: {stamp.fingerprint}")
+    env = {name: value for name, value in given.items() if name not in ("API_KEY", "EXTRA_VLLM_ARGS")}
+    env |= cache_variables(compile_cache, stamp.cache_key, env)
+    if order.recipe.device == "gpu":
+        driver = check_driver(env)
+        if has_errors(driver.findings):
+            raise Refusal(*driver.findings)
+        say("\n".join([driver.summary, *map(str, driver.findings)]))
+        env |= driver.env
+    argv = pinned(order, env)
+    shown = NodePlan(order.rank, "", tuple(argv), {name: given[name] for name in order.variables}).as_json()
+
+    def before_boot(report: Report) -> dict[str, str]:
+        record = Record(
+            mode="container" if user.in_our_container() else "native",
+            identity=order.identity(given),
+            url=order.url,
+            nodes=order.nodes,
+            argv=shown["argv"],
+            env=shown["env"],
+            recipe=order.recipe,
+            fingerprint=stamp.fingerprint,
+            versions=engine_versions(),
+        )
+        write_record(folder, record)
+        weights, commit = prepare(order, env, report)
+        write_record(folder, record.model_copy(update={"model_commit": commit}))
+        report(f"Running: {shlex.join(shown['argv'])}")
+        offline = {"HF_HUB_OFFLINE": "1"} if needs_only_our_downloads(order) else {}
+        return {"SPARKSERVE_WEIGHTS": str(weights), **offline}
+
+    return Job(
+        recipe=order.name,
+        argv=argv,
+        env=env,
+        state_dir=folder,
+        bind_address=order.host,
+        port=order.port,
+        api_key=env.get("VLLM_API_KEY"),
+        secrets=tuple(secrets_of(given)),
+        launch_id=order.launch_id,
+        rank=order.rank,
+        nodes=len(order.nodes),
+        master_address=flag_value(argv, "--master-addr") or "127.0.0.1",
+        master_port=int(flag_value(argv, "--master-port") or Job.master_port),
+        tunables=order.supervision,
+        prepare=before_boot,
+    )

@@ -1,0 +1,92 @@
+"""The entrypoint: validate the environment, assemble vLLM's command, and hand it to the supervisor."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sparkserve.container import user
+from sparkserve.container.order import ORDER_VARIABLE, Order
+from sparkserve.container.stamp import check_versions
+from sparkserve.plan import environment
+from sparkserve.plan.entries import secrets_of
+from sparkserve.plan.findings import Finding, Refusal, has_errors
+from sparkserve.plan.paths import cache_root, state_root
+
+
+@dataclass(frozen=True)
+class Validation:
+    name: str
+    order: Order | None
+    env: Mapping[str, str]
+    """This process's variables, with the plan's over them."""
+    findings: Sequence[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return self.order is not None and not has_errors(self.findings)
+
+
+def settle_in() -> Path:
+    """Become the user, and return the folder for compile caches."""
+    return user.become_user() if user.in_our_container() else cache_root() / "compile"
+
+
+def validate(reference: str | None) -> Validation:
+    """The launcher sends a plan that it has checked. Under plain Compose the plan is made here."""
+    validation = _from_launcher() if ORDER_VARIABLE in os.environ else _from_settings(reference)
+    return replace(validation, findings=[*validation.findings, *check_versions(validation.env)])
+
+
+def _from_launcher() -> Validation:
+    env = dict(os.environ)
+    order = Order.decode(env.pop(ORDER_VARIABLE))
+    # The image may bring variables that the launcher never saw.
+    entries, _ = environment.choose_entries((), env, ())
+    findings = [
+        *environment.check_not_empty(entries.values(), order.allow_empty),
+        *environment.check_arch(entries.get(environment.ARCH_VARIABLE)),
+    ]
+    return Validation(order.name, order, env, findings)
+
+
+def _from_settings(reference: str | None) -> Validation:
+    from sparkserve.plan.planner import make_plan
+    from sparkserve.plan.request import read_request
+
+    folder = user.PROJECT if user.in_our_container() else Path.cwd()
+    plan = make_plan(replace(read_request(reference, os.environ, folder=folder), solo=True))
+    if plan.launch is None:
+        return Validation(plan.name, None, os.environ, plan.findings)
+    node = plan.launch.nodes[0]
+    return Validation(plan.name, Order.of(plan.launch, node), {**os.environ, **node.env}, plan.findings)
+
+
+def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Callable[[str], None]) -> int:
+    """With `hold`, a start that cannot succeed stays alive and unhealthy, so Docker cannot repeat it."""
+    from sparkserve.container.assembly import make_job  # a refusal does not wait for these imports
+    from sparkserve.container.supervisor import main as supervisor
+
+    order, folder = validation.order, state_root() / validation.name
+    try:
+        if order is None or not validation.ok:
+            raise Refusal(*validation.findings)
+        job = make_job(order, validation.env, folder, compile_cache, say)
+    except Refusal as refusal:
+        if not hold:
+            raise
+        _announce(folder)
+        launch_id, secrets = order.launch_id if order else "", tuple(secrets_of(validation.env))
+        return supervisor.hold(
+            validation.name, folder, refusal.findings, launch_id=launch_id, secrets=secrets
+        )
+    _announce(folder)
+    return supervisor.supervise(replace(job, hold=hold))
+
+
+def _announce(folder: Path) -> None:
+    if user.in_our_container():
+        from sparkserve.container.health import STATE_LINK
+
+        STATE_LINK.unlink(missing_ok=True)
+        STATE_LINK.symlink_to(folder)

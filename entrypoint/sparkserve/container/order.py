@@ -1,0 +1,86 @@
+"""One node's part of a launch: what the launcher hands to the entrypoint."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sparkserve.plan.findings import refuse
+from sparkserve.plan.launch import Launch, NodePlan
+from sparkserve.plan.recipe import Recipe
+from sparkserve.plan.supervision import Supervision
+
+ORDER_VARIABLE = "SPARKSERVE_ORDER"
+_MAX_BYTES = 120_000  # Linux passes at most 128 KiB in one variable
+
+
+class Order(BaseModel):
+    """It holds no secret. The engine's variables travel beside it, as the process's own."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    name: str
+    recipe: Recipe
+    supervision: Supervision
+    argv: tuple[str, ...]
+    variables: tuple[str, ...]
+    """The names of the plan's variables."""
+    host: str
+    port: int
+    url: str
+    rank: int
+    nodes: tuple[str, ...]
+    allow_empty: str | None
+    launch_id: str
+
+    @classmethod
+    def of(cls, launch: Launch, node: NodePlan, launch_id: str = "") -> "Order":
+        return cls(
+            name=launch.name,
+            recipe=launch.recipe,
+            supervision=launch.supervision,
+            argv=node.argv,
+            variables=tuple(node.env),
+            host=launch.host,
+            port=launch.port,
+            url=launch.url,
+            rank=node.rank,
+            nodes=tuple(other.address for other in launch.nodes),
+            allow_empty=launch.settings.ALLOW_EMPTY_ENV,
+            launch_id=launch_id,
+        )
+
+    @classmethod
+    def decode(cls, text: str) -> "Order":
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as invalid:
+            problem = invalid.errors()[0]
+            raise refuse(
+                "bad-order",
+                f"this image cannot read the launcher's {ORDER_VARIABLE}: {problem['loc']}: {problem['msg']}",
+                "The launcher and the image are of different versions. Run `sparkserve image build`.",
+            ) from None
+
+    def encode(self) -> str:
+        # Leaving defaults out lets an older image, after a rollback, read a newer launcher's order.
+        text = self.model_dump_json(exclude_defaults=True)
+        if len(text.encode()) > _MAX_BYTES:
+            message = f"{self.name} and its command are over {_MAX_BYTES // 1000} kB"
+            raise refuse("order-too-large", message, "Move long text, such as a chat template, into a file.")
+        return text
+
+    def identity(self, env: Mapping[str, str]) -> str:
+        """Equal for two starts of the same server. How the weights are downloaded plays no part."""
+        download = ("HF_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+        engine = {name: env.get(name) for name in self.variables if not name.upper().startswith(download)}
+        parts = [self.argv, engine, self.supervision.model_dump(), self.nodes]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def order_environment(launch: Launch, node: NodePlan, launch_id: str) -> dict[str, str]:
+    """What the launcher sets for the entrypoint of one node."""
+    return {**node.env, ORDER_VARIABLE: Order.of(launch, node, launch_id).encode()}

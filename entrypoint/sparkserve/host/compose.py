@@ -1,0 +1,168 @@
+"""Start one node's container: `compose.yaml`, with an override that carries the plan."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sparkserve.container import user
+from sparkserve.container.order import order_environment
+from sparkserve.container.weights.source import hf_home, hub_cache
+from sparkserve.host.servers import RECIPE_LABEL
+from sparkserve.plan.entries import redact, secrets_of
+from sparkserve.plan.findings import Finding, error, refuse
+from sparkserve.plan.launch import Launch, NodePlan, flag_value
+from sparkserve.plan.paths import project_root, state_root, working_folder
+from sparkserve.plan.planner import GENERAL_SETTINGS
+from sparkserve.plan.settings import FLAG_SETTINGS
+
+OLDEST_COMPOSE = (2, 30)  # for `gpus` and `post_start`
+COMPILE_VOLUME = "sparkserve-compile-cache"
+
+_SERVICES = {"gpu": "vllm", "cpu": "demo"}
+_FILE_FLAGS = (
+    *("--chat-template", "--tool-parser-plugin", "--reasoning-parser-plugin"),
+    *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"),
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A machine's Docker engine, and whose folders its container uses."""
+
+    user: str
+    """UID:GID."""
+    hf_home: Path
+    hub_cache: Path
+    state: Path
+    docker_host: str | None = None
+    """None for this machine's own."""
+    service: Mapping[str, Any] = field(default_factory=dict)
+    """More keys for the service, such as this machine's RDMA devices."""
+
+    @classmethod
+    def local(cls, env: Mapping[str, str]) -> "Site":
+        site = cls(f"{os.getuid()}:{os.getgid()}", hf_home(env), hub_cache(env), state_root())
+        for folder in (site.hf_home / "hub", site.hub_cache, site.state):
+            folder.mkdir(parents=True, exist_ok=True)  # Docker would make them for root
+        return site
+
+
+def why_no_container() -> Finding | None:
+    """None when an engine answers and Compose is current."""
+    try:
+        engine = _docker("version", "--format={{.Server.Version}}", timeout=20)
+    except FileNotFoundError:
+        return error("docker-unavailable", "Docker is not installed", "Install Docker Engine.")
+    except subprocess.TimeoutExpired:
+        return error("docker-unavailable", "the Docker engine does not answer", "Restart Docker.")
+    if engine.returncode:
+        fix = "Start Docker, and add your user to the docker group."
+        return error("docker-unavailable", f"no Docker engine answers: {engine.stderr.strip()}", fix)
+    version = re.match(r"v?(\d+)\.(\d+)", _docker("compose", "version", "--short").stdout)
+    if version is None or (int(version[1]), int(version[2])) < OLDEST_COMPOSE:
+        found = f"is version {version[0]}" if version else "is not installed"
+        fix = "Install the docker-compose-plugin package, version {}.{} or newer.".format(*OLDEST_COMPOSE)
+        return error("compose-too-old", f"`docker compose` {found}", fix)
+    if _docker("buildx", "version").returncode:
+        return error("buildx-missing", "`docker buildx` is not installed", "Install docker-buildx-plugin.")
+    return None
+
+
+def project_name(recipe: str) -> str:
+    return "sparkserve-" + recipe.lower().replace(".", "_")
+
+
+def up(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -> None:
+    service = _SERVICES[launch.recipe.device]
+    env = _compose_environment(launch, site)
+    files = [project_root() / "compose.yaml", *working_folder().glob("compose.override.y*ml"), "-"]
+    # Labelled as plain `docker compose up` would make it, so that both ways share one compile cache.
+    labels = (
+        "--label=com.docker.compose.project=sparkserve",
+        "--label=com.docker.compose.volume=compile-cache",
+    )
+    result = _docker("volume", "create", *labels, COMPILE_VOLUME, env=env)
+    if result.returncode == 0:
+        result = _docker(
+            *("compose", "--progress=quiet", f"--env-file={os.devnull}"),
+            f"--project-name={project_name(launch.name)}",
+            *(f"--file={file}" for file in files),
+            *("up", "--detach", "--force-recreate", "--no-build", "--no-deps", service),
+            input=override(launch, node, image, launch_id, site),
+            env=env,
+        )
+    if result.returncode:
+        raise refuse(
+            "compose-failed",
+            f"Compose could not start {launch.name}: {redact(result.stderr.strip(), secrets_of(node.env))}",
+            "`sparkserve doctor` checks Docker and its GPU runtime.",
+        )
+
+
+class _Reset:
+    """Compose's `!reset`: take the key out of the base file."""
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+_Dumper.add_representer(_Reset, lambda dumper, _: dumper.represent_scalar("!reset", "null"))
+# Compose would expand a `$` in the user's text.
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text.replace("$", "$$"), style='"'),
+)
+
+
+def override(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -> str:
+    """It goes to Compose on standard input, so its secrets are never in a file."""
+    service: dict[str, Any] = {
+        # The launcher has built the image and checked the settings already.
+        **{key: _Reset() for key in ("build", "depends_on", "post_start", "env_file")},
+        "image": image,
+        "pull_policy": "never",
+        "command": ["--hold"],
+        "restart": "unless-stopped",
+        "labels": {RECIPE_LABEL: launch.name},
+        "environment": {user.USER_VARIABLE: site.user, **order_environment(launch, node, launch_id)},
+        "volumes": [{"type": "tmpfs", "target": str(user.PROJECT)}, *_mounts(node, site)],
+        **site.service,
+    }
+    document = {
+        "services": {_SERVICES[launch.recipe.device]: service},
+        "volumes": {"compile-cache": {"external": True}},
+    }
+    return yaml.dump(document, Dumper=_Dumper, width=2**30, allow_unicode=True)
+
+
+def _mounts(node: NodePlan, site: Site) -> list[dict[str, Any]]:
+    """The files that flags name, where the engine will look for them. Only the head reads them."""
+    mounts = []
+    for name in filter(None, (flag_value(node.argv, flag) for flag in _FILE_FLAGS)):
+        if site.docker_host is None and os.path.isfile(source := working_folder() / name):
+            target = os.path.normpath(user.PROJECT / name)
+            mounts.append({"type": "bind", "source": str(source), "target": target, "read_only": True})
+    return mounts
+
+
+def _compose_environment(launch: Launch, site: Site) -> dict[str, str]:
+    """The values that `compose.yaml` interpolates. The plan has taken all it wants from the shell."""
+    planned = GENERAL_SETTINGS | FLAG_SETTINGS.keys()
+    env = {name: value for name, value in os.environ.items() if name not in planned}
+    env.update(HF_HOME=str(site.hf_home), HF_HUB_CACHE=str(site.hub_cache), SPARKSERVE_STATE=str(site.state))
+    if (model := launch.nodes[0].argv[2]).startswith("/"):
+        env["MODEL_PATH"] = model
+    if site.docker_host:
+        env["DOCKER_HOST"] = site.docker_host
+    return env
+
+
+def _docker(*arguments: str, **options: Any) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(["docker", *arguments], capture_output=True, text=True, **options)

@@ -1,0 +1,38 @@
+import subprocess
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.serving import BASE_IMAGE, ROOT, native_server  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def docker_engine():
+    """Skips where no engine answers. Where one does, anything else that is missing fails the test."""
+    try:
+        answer = subprocess.run(["docker", "version"], capture_output=True, text=True, timeout=60)
+    except FileNotFoundError:
+        pytest.skip("the docker command is not installed")
+    if answer.returncode:
+        pytest.skip(f"no Docker engine answers: {answer.stderr.strip()}")
+
+
+@pytest.fixture(scope="session")
+def base_image(docker_engine):
+    subprocess.run([ROOT / "scripts/make-base-image.sh", BASE_IMAGE], check=True)
+    return BASE_IMAGE
+
+
+@pytest.fixture(scope="session")
+def demo_image(base_image):
+    from sparkserve.image.build import ensure_image
+
+    return ensure_image("demo", base_image)
+
+
+@pytest.fixture(scope="session")
+def demo_server(tmp_path_factory):
+    """The URL of one real demo server, shared by the engine tests."""
+    with native_server("demo", tmp_path_factory.mktemp("demo")) as server:
+        yield server.url

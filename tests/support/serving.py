@@ -1,0 +1,116 @@
+"""Start sparkserve as a user would, with a state folder of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparkserve.container.supervisor.state import boot_logs, read_state
+from sparkserve.plan.catalogue import recipe_name
+from sparkserve.plan.paths import project_root
+
+ROOT = project_root()
+BASE_IMAGE = "sparkserve-base:local"
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOOT_PATIENCE = 900
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def clean_environment(**more):
+    """Without what the developer's shell, or importing vLLM in this process, may have set."""
+    ours = (
+        "VLLM_",
+        "SPARKSERVE_MODS",
+        "CUTE_",
+        "OMP_",
+        "TORCH",
+        "TRITON_",
+        "CUDA_",
+        "PYTORCH_",
+        "LD_PRELOAD",
+    )
+    settings = ("RECIPE", "PORT", "API_KEY", "BIND_ADDRESS", "MODEL_PATH", "CLUSTER_NODES")
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(ours) and name not in settings
+    }
+    return kept | {name: str(value) for name, value in more.items()}
+
+
+class Cli:
+    """The `sparkserve` command. `run` reads `folder/.env` in place of the checkout's own."""
+
+    def __init__(self, folder, command=(sys.executable, "-P", "-m", "sparkserve"), **env):
+        self.folder, self.command = Path(folder), command
+        self.state = self.folder / "state"
+        self.env_file = self.folder / ".env"
+        self.env_file.touch()
+        self.env = clean_environment(**{"SPARKSERVE_STATE": self.state, "DEMO_BASE_IMAGE": BASE_IMAGE, **env})
+
+    def argv(self, name, *words):
+        config = [f"--config={self.env_file}"] if name in ("run", "check", "download") else []
+        return [*map(str, self.command), name, *config, *map(str, words)]
+
+    def run(self, name, *words, status=0, timeout=BOOT_PATIENCE):
+        result = subprocess.run(
+            self.argv(name, *words),
+            env=self.env,
+            cwd=self.folder,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert "Traceback" not in result.stderr, result.stderr
+        assert status is None or result.returncode == status, result.stdout + result.stderr
+        return result
+
+    def json(self, name, *words, **options):
+        return json.loads(self.run(name, "--json", *words, **options).stdout)
+
+
+@dataclass
+class NativeServer:
+    url: str
+    folder: Path
+
+    def log(self):
+        return "".join(path.read_text(errors="replace") for path in boot_logs(self.folder))
+
+
+@contextmanager
+def native_server(recipe, folder, env=None):
+    """The real entrypoint and engine, in this Python. A failed boot raises AssertionError with its log."""
+    folder, port = Path(folder), free_port()
+    server = NativeServer(f"http://127.0.0.1:{port}", folder / "state" / recipe_name(str(recipe)))
+    settings = {"CUTE_DSL_ARCH": "sm_121a", "PORT": port, "SPARKSERVE_STATE": folder / "state"}
+    settings["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with (folder / "entrypoint.log").open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sparkserve", "entrypoint", str(recipe)],
+            env=clean_environment(**settings | (env or {})),
+            cwd=folder,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    try:
+        deadline = time.monotonic() + BOOT_PATIENCE
+        while not ((state := read_state(server.folder)) and state.healthy):
+            assert process.poll() is None and time.monotonic() < deadline, Path(output.name).read_text()[
+                -20_000:
+            ]
+            time.sleep(0.5)
+        yield server
+    finally:
+        process.terminate()
+        process.wait(60)
