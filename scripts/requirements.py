@@ -18,7 +18,9 @@ def main(venv: str, *extras: str) -> None:
     # The lock's versions, so that the host plans with the same libraries as the container.
     pins = re.findall(r"(?m)^[\w.-]+==[^\\\n]+", (ROOT / "wheels.lock").read_text(encoding="utf-8"))
     Path(venv, "constraints.txt").write_text("\n".join(pin.partition("--hash")[0] for pin in pins) + "\n")
-    Path(sysconfig.get_path("purelib"), "sparkserve.pth").write_text(f"{ROOT / 'entrypoint'}\n")
+    Path(sysconfig.get_path("purelib"), "sparkserve.pth").write_text(
+        f"{ROOT / 'entrypoint'}\n{ROOT / 'mods'}\n"
+    )
 
 
 if __name__ == "__main__":
