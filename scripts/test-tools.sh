@@ -24,7 +24,8 @@ ensure_docker_plugin() {
     echo "Installing docker-$1 $2 from conda-forge into $plugins..."
     micromamba create -q -y -p "$prefix" -c conda-forge "docker-$1=$2"
     mkdir -p "$plugins"
-    ln -sf "$(find -L "$prefix" -type f -name "docker-$1" -print -quit)" "$plugins/docker-$1"
+    ln -sf "$prefix/bin/docker-$1" "$plugins/docker-$1"
+    docker "$1" version
 }
 
 ensure_container_tools() {
