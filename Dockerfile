@@ -54,7 +54,8 @@ RUN --mount=source=entrypoint/sparkserve/image/steps/spark_imports.sh,target=/bu
 
 FROM ${SPARK_ENGINE_IMAGE} AS spark
 ARG SPARK_BASE_IMAGE
-ARG BASE_ID=${SPARK_BASE_IMAGE}
+ARG APT_SNAPSHOT
+ARG BASE_ID="${SPARK_BASE_IMAGE}${APT_SNAPSHOT:+ apt=$APT_SNAPSHOT}"
 # Unbounded compile jobs exhaust the unified memory. The base's own driver requirement is off because the
 # entrypoint checks the driver, and knows when forward compatibility is enough.
 ENV PATH=/opt/venv/bin:/usr/local/cuda/bin:$PATH \

@@ -4,7 +4,6 @@ vLLM would compile them at first use, beside a nearly full unified memory. They 
 which gives all its memory back, into the cache where vLLM then finds them.
 """
 
-import re
 import subprocess
 import sys
 import time
@@ -12,42 +11,13 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from sparkserve.plan.findings import Finding, error, nearest, warning
-
-# Each name with the generator, under `flashinfer.`, that FlashInfer itself calls on sm_121.
-MODULES = {
-    "sampling": "jit.sampling:gen_sampling_module",
-    "topk": "jit.topk:gen_topk_module",
-    "norm": "jit.norm:gen_norm_module",
-    "page": "jit.page:gen_page_module",
-    "gemm": "jit.gemm.core:gen_gemm_module",
-    "gemm-fp8": "jit.gemm.core:gen_gemm_sm120_module",
-    "gemm-fp4": "jit.gemm.core:gen_gemm_sm120_module_cutlass_fp4",
-    "gemm-mxfp8": "jit.gemm.core:gen_gemm_sm120_module_cutlass_mxfp8",
-    "quantize-fp4": "quantization.fp4_quantization:gen_fp4_quantization_sm120f_module",
-    "quantize-mxfp8": "jit.fp8_quantization:gen_mxfp8_quantization_sm100_module",
-    "fused-moe": "jit.fused_moe:gen_cutlass_fused_moe_sm120_module",
-    "sparse-mla": "jit.mla:gen_sparse_mla_sm120_module",
-}
-_ATTENTION = re.compile(r"attention-(64|128|256)-(bf16|fp8)")
-
-
-def check_modules(names: Sequence[str]) -> list[Finding]:
-    findings = []
-    for name in names:
-        if name not in MODULES and not _ATTENTION.fullmatch(name):
-            close = nearest(name, MODULES)
-            known = f"Known: {', '.join(MODULES)}, attention-{{64,128,256}}-{{bf16,fp8}}."
-            fix = f"Did you mean {close}? {known}" if close else known
-            findings.append(
-                error("unknown-warmup", f"there is no FlashInfer module {name!r} to warm up", fix)
-            )
-    return findings
+from sparkserve.plan.findings import Finding, warning
+from sparkserve.plan.warmup import ATTENTION, MODULES, check_modules
 
 
 def module_spec(name: str) -> Any:
     """FlashInfer's description of the build. Imports torch."""
-    if attention := _ATTENTION.fullmatch(name):
+    if attention := ATTENTION.fullmatch(name):
         import torch
         from flashinfer.jit.attention.modules import _gen_batch_prefill_primary_module
 
@@ -59,15 +29,12 @@ def module_spec(name: str) -> Any:
     return getattr(import_module(f"flashinfer.{module}"), function)()
 
 
-def warm_up_command(names: Sequence[str]) -> list[str]:
-    return [sys.executable, "-m", "sparkserve.container.warmup", *names]
-
-
 def warm_up(names: Sequence[str], environ: Mapping[str, str]) -> list[Finding]:
     """`environ` must be vLLM's own, or it compiles again. A failure only warns: vLLM may not need it."""
     if (findings := check_modules(names)) or not names:
         return findings
-    status = subprocess.run(warm_up_command(names), env=dict(environ), stdin=subprocess.DEVNULL).returncode
+    command = [sys.executable, "-m", "sparkserve.container.warmup", *names]
+    status = subprocess.run(command, env=dict(environ), stdin=subprocess.DEVNULL).returncode
     if not status:
         return []
     fix = "The cause is above. vLLM compiles what it needs itself; if memory runs out, set MAX_JOBS=1."

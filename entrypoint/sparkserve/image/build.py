@@ -18,8 +18,6 @@ from sparkserve.image.progress import note
 from sparkserve.plan.findings import refuse
 from sparkserve.plan.paths import cache_root, project_root
 
-TARGET_NAMES = ("spark", "demo")
-
 _ASK_PLATFORM = "import platform, sys; print(platform.machine(), '%d.%d' % sys.version_info[:2])"
 
 
@@ -92,21 +90,19 @@ def _build(context: Path, stage: str, tag: str, options: BuildOptions, *argument
 
 def _build_engine(context: Path, tag: str, base: str, options: BuildOptions) -> None:
     from sparkserve.image.lockfile import load_lock
-    from sparkserve.image.sources import Sources, pip_settings
+    from sparkserve.image.sources import sources_for
     from sparkserve.image.targets import target_for
     from sparkserve.image.wheelhouse import default_wheelhouse, fetch
 
     lock = load_lock(options.lock or project_root() / "wheels.lock")
-    sources = Sources(pip_settings(options.find_links))
+    sources = sources_for(lock.path, options.find_links)
     prefix, system = options.target.upper(), tag.replace(":engine-", ":system-")
     arguments = [f"--build-arg={prefix}_BASE_IMAGE={base}"]
     arguments += [f"--build-arg=APT_SNAPSHOT={options.apt_snapshot}"] if options.apt_snapshot else []
     _build(context, f"{options.target}-system", system, options, *arguments)
     wheels = context / STEPS / "wheels"
     try:
-        answer = docker.run(
-            "run", "--rm", "--network=none", "--entrypoint=python3", system, "-c", _ASK_PLATFORM
-        )
+        answer = docker.run(*docker.LOOK_INSIDE, "--entrypoint=python3", system, "-c", _ASK_PLATFORM)
         fetched = fetch(
             lock, target_for(*answer.split()), options.wheelhouse or default_wheelhouse(), sources
         )
@@ -140,9 +136,9 @@ def _labels(name: Fingerprint, base: str, options: BuildOptions, files: Mapping[
         "org.opencontainers.image.revision": str(name),
         "org.opencontainers.image.base.name": reference,
         **({"org.opencontainers.image.base.digest": digest} if digest else {}),
-        tags.TARGET_LABEL: options.target,
+        tags.ENGINE_LABEL: _engine_tag(name, options),
         tags.FINGERPRINT_LABEL: str(name),
-        "sparkserve.lock": lock_digest(files["wheels.lock"]),
+        tags.LOCK_LABEL: lock_digest(files["wheels.lock"]),
     }
     pairs = [*(f"{key}={value}" for key, value in values.items()), _sources_label(base, options, files)]
     return [f"--label={pair}" for pair in pairs]

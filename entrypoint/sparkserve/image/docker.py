@@ -8,6 +8,11 @@ from typing import Any
 
 from sparkserve.plan.findings import Refusal, refuse
 
+LOOK_INSIDE = (
+    *("run", "--rm", "--user=0", "--network=none", "--log-driver=none"),
+    "--env=NVIDIA_VISIBLE_DEVICES=void",  # NVIDIA's runtime then leaves the container alone
+)
+
 
 @dataclass(frozen=True)
 class Subject:

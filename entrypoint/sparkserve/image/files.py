@@ -1,15 +1,18 @@
 """File operations that survive interruption and concurrent callers."""
 
-import fcntl
 import hashlib
 import os
 import shutil
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from sparkserve.image.progress import note
 from sparkserve.plan.findings import refuse
+from sparkserve.plan.flock import holding
+
+_MOVE_HOME = "Free some space, or set SPARKSERVE_HOME to a folder on a larger disk."
 
 
 def sha256_of(path: Path) -> str:
@@ -20,7 +23,7 @@ def sha256_of(path: Path) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that takes the name `path` only if the block ends well."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    scratch = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
     try:
         yield scratch
         scratch.replace(path)
@@ -40,24 +43,15 @@ def link_or_copy(source: Path, destination: Path) -> None:
         shutil.copy2(source, destination)
 
 
-def require_space(folder: Path, needed: int, purpose: str) -> None:
+def require_space(folder: Path, needed: int, purpose: str, fix: str = _MOVE_HOME) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise refuse(
             "disk-full",
             f"{purpose} needs {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free",
-            "Free some space, or set SPARKSERVE_HOME to a folder on a larger disk.",
+            fix,
         )
 
 
-@contextmanager
-def exclusive(path: Path, activity: str) -> Iterator[None]:
-    """Wait for any other process that holds `path`. The kernel lets go when its holder dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            note(f"Waiting for another sparkserve that is {activity}...")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def exclusive(path: Path, activity: str) -> AbstractContextManager[None]:
+    return holding(path, lambda: note(f"Waiting for another sparkserve that is {activity}..."))

@@ -15,6 +15,8 @@ from sparkserve.plan.findings import Finding, Refusal, error, has_errors, refuse
 
 MAX_LOCK_BYTES = 8 * 2**20
 MAX_REQUIREMENT_CHARACTERS = 1000
+FROZEN_TAG = "1frozen"
+"""How the build tag of a repacked wheel starts."""
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _HASH_OPTION = re.compile(r"""(?<!\S)--hash[=\s]\s*["']?([^\s"']*)["']?""")

@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 import requests
-from packaging.specifiers import Specifier
+from packaging.specifiers import InvalidSpecifier, Specifier
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 from requests.adapters import HTTPAdapter, Retry
@@ -87,16 +88,23 @@ def pip_settings(extra_folders: Iterable[Path] = ()) -> PipSettings:
     )
 
 
+@cache
+def _release_prefix(version: str) -> str:
+    """What every usual spelling of the version has: `1.2` for `1.2.0rc1`."""
+    numbers = re.match(r"([1-9]\d*|0)(\.(?:[1-9]\d*|0(?!\d)))*", version)
+    return re.sub(r"(\.0)+$", "", numbers[0]) if numbers else ""
+
+
 def is_wheel_of(file_name: str, package: str, version: str) -> bool:
+    # A package can have thousands of files, and this test is much cheaper than parsing each name.
+    if _release_prefix(version) not in file_name:
+        return False
     try:
         name, found, _, _ = parse_wheel_filename(file_name)
-    except (InvalidWheelFilename, InvalidVersion):
+        wanted = Specifier(f"=={version}")
+    except (InvalidWheelFilename, InvalidVersion, InvalidSpecifier):
         return False
-    return (
-        name == package
-        and "/" not in file_name
-        and Specifier(f"=={version}").contains(found, prereleases=True)
-    )
+    return name == package and "/" not in file_name and wanted.contains(found, prereleases=True)
 
 
 def local_path(location: str) -> Path | None:
@@ -233,7 +241,11 @@ class Sources:
             except SourceError as problem:
                 problems.append(str(problem))
                 continue
-            # The cheap test spares parsing the thousands of file names of other releases.
-            release = version.partition("+")[0].removesuffix(".0").removesuffix(".0")
-            wheels += [w for w in listed if release in w.name and is_wheel_of(w.name, package, version)]
+            wheels += [wheel for wheel in listed if is_wheel_of(wheel.name, package, version)]
         return wheels, problems
+
+
+def sources_for(lock: Path, extra_folders: Iterable[Path] = ()) -> Sources:
+    """The user's sources, and the `wheels` folder that `lock freeze` leaves beside a lock."""
+    beside = lock.absolute().with_name("wheels")
+    return Sources(pip_settings([*extra_folders, *([beside] if beside.is_dir() else [])]))

@@ -1,39 +1,68 @@
 """Which image runs. The state is three Docker tags beside the fingerprinted ones. No image is removed.
 
-`latest` is what `docker compose up` starts, `previous` is the way back, and `chosen` holds an image in place.
+`latest` is the last one used, `previous` is the way back, and `chosen` holds an image in place.
 """
 
+import json
 import re
+from typing import Any
 
 from sparkserve.image import docker
 from sparkserve.plan.findings import refuse
 
 FINGERPRINT_LABEL = "sparkserve.fingerprint"
-TARGET_LABEL = "sparkserve.target"
+ENGINE_LABEL = "sparkserve.engine"
+LOCK_LABEL = "sparkserve.lock"
+TARGET_NAMES = ("spark", "demo")
+
+_STAMP = "/opt/venv/sparkserve-stamp.json"
 
 
 def repository(target: str) -> str:
     return f"sparkserve-{target}"
 
 
+def expand(name: str | None) -> str:
+    """`spark` and `demo` stand for their latest image, and no name for whichever of them exists."""
+    if name and name not in TARGET_NAMES:
+        return name
+    targets = [name] if name else TARGET_NAMES
+    names = [f"{repository(target)}:{tag}" for target in targets for tag in ("latest", "compose")]
+    return next((name for name in names if docker.inspect("image", name)), names[0])
+
+
+def require_image(image: str) -> dict[str, Any]:
+    details = docker.inspect("image", image)
+    if details is None:
+        fix = "`docker images` lists them; `sparkserve image build` makes ours."
+        raise refuse("image-missing", f"there is no image named {image!r}", fix)
+    return details
+
+
 def is_fingerprinted(tag: str) -> bool:
     return re.search(r":[0-9a-f]{12}-[0-9a-f]{8}$", tag) is not None
-
-
-def _fingerprint(tag: str) -> str | None:
-    """Empty for an image that Compose built, which has no labels."""
-    details = docker.inspect("image", tag)
-    return docker.labels(details).get(FINGERPRINT_LABEL, "") if details else None
 
 
 def _same_engine(one: str, other: str) -> bool:
     return one.partition("-")[0] == other.partition("-")[0]
 
 
+def _lasting_name(tag: str, details: dict[str, Any]) -> str:
+    candidates = sorted(
+        details["RepoTags"], key=lambda name: not name.startswith(tag.partition(":")[0] + ":")
+    )
+    return next(filter(is_fingerprinted, candidates), tag)
+
+
 def lasting_name(tag: str) -> str | None:
     """The image's fingerprinted tag, which never moves, where it has one."""
     details = docker.inspect("image", tag)
-    return next(filter(is_fingerprinted, details["RepoTags"]), tag) if details else None
+    return _lasting_name(tag, details) if details else None
+
+
+def _fingerprint(tag: str) -> str | None:
+    name = lasting_name(tag)
+    return name and name.rpartition(":")[2]
 
 
 def chosen(name: str) -> str | None:
@@ -42,9 +71,9 @@ def chosen(name: str) -> str | None:
 
 def make_latest(tag: str) -> None:
     """Editing recipes never pushes the image of an earlier lock, base or mod out of `previous`."""
-    name = tag.rpartition(":")[0]
-    new, latest = _fingerprint(tag) or "", _fingerprint(f"{name}:latest")
-    if new and new == latest:
+    name, _, new = tag.rpartition(":")
+    latest = _fingerprint(f"{name}:latest")
+    if new == latest:
         return
     if latest is not None:
         previous = _fingerprint(f"{name}:previous")
@@ -53,13 +82,26 @@ def make_latest(tag: str) -> None:
     docker.run("tag", tag, f"{name}:latest")
 
 
+def keep_composed(name: str) -> str | None:
+    """Compose moves its one tag with every build, so give that image the lasting tag in its stamp."""
+    composed = docker.inspect("image", f"{name}:compose")
+    if composed is None:
+        return None
+    stamp = docker.run(*docker.LOOK_INSIDE, "--entrypoint=cat", composed["Id"], _STAMP)
+    tag = f"{name}:{json.loads(stamp)['fingerprint']}"
+    if docker.inspect("image", tag) is None:
+        docker.run("tag", composed["Id"], tag)
+    latest = docker.inspect("image", f"{name}:latest")
+    if latest is None or latest["Created"] < composed["Created"]:
+        make_latest(tag)
+    return tag
+
+
 def use(image: str) -> str:
     """Run `image` from now on, whatever the project's files say."""
-    details = docker.inspect("image", image)
-    if details is None:
-        raise refuse("image-missing", f"there is no image named {image!r}", "`docker images` lists them.")
-    tag = next(filter(is_fingerprinted, details["RepoTags"]), image)
-    if not is_fingerprinted(tag) and not tag.endswith(":previous"):
+    details = require_image(image)
+    tag = _lasting_name(image, details)
+    if not is_fingerprinted(tag):
         fix = "Rescue it with `sparkserve lock freeze`, then build from that lock."
         raise refuse("image-foreign", f"{image} was not made by `sparkserve image build`", fix)
     name = tag.rpartition(":")[0]
@@ -68,11 +110,14 @@ def use(image: str) -> str:
     if latest and latest["Id"] != details["Id"]:
         docker.run("tag", latest["Id"], f"{name}:previous")
     docker.run("tag", details["Id"], f"{name}:latest")
-    return tag if is_fingerprinted(tag) else f"{name}:chosen"
+    return tag
 
 
-def roll_back(name: str) -> str:
-    """Doing it twice undoes it."""
+def roll_back(name: str, lock_digest: str) -> str:
+    """While the project's lock has not been built, back is the last image; after that, the one before."""
+    latest = docker.inspect("image", f"{name}:latest")
+    if latest and docker.labels(latest).get(LOCK_LABEL) != lock_digest and not chosen(name):
+        return use(f"{name}:latest")
     if docker.inspect("image", f"{name}:previous") is None:
         fix = f"`docker images {name}` lists what there is, and `sparkserve image use TAG` picks one."
         raise refuse("no-previous-image", f"{name} has no previous image", fix)
@@ -80,5 +125,5 @@ def roll_back(name: str) -> str:
 
 
 def release(name: str) -> None:
-    if docker.inspect("image", f"{name}:chosen"):
+    if chosen(name):
         docker.run("image", "rm", "--no-prune", "--force", f"{name}:chosen")

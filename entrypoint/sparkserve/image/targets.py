@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -78,6 +78,14 @@ def target_for(machine: str, python: str) -> Target:
             f"Use one of: {', '.join(map(str, TARGETS))}.",
         )
     return target
+
+
+def default_targets(covered: Sequence[Target]) -> list[Target]:
+    """This machine's. A Spark's own Python is the image's, as a Debian host's is that of its local base."""
+    if len(covered) == 1:
+        return list(covered)
+    running = running_target()
+    return [running if running in covered else target_for(running.machine, "3.12")]
 
 
 def running_target() -> Target:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from sparkserve.image.files import sha256_of
-from sparkserve.image.lockfile import Lock, Pin, read_text
+from sparkserve.image.check import allowed_clashes, check_lock
+from sparkserve.image.files import sha256_of, write_atomically
+from sparkserve.image.lockfile import Lock, Pin, parse_lock, read_text, render_lock
 from sparkserve.image.progress import note
 from sparkserve.image.sources import Sources, Wheel
 from sparkserve.image.targets import GLIBC_MINOR, TARGETS, Target
 from sparkserve.image.uv import run_uv
-from sparkserve.plan.findings import Finding, Refusal, error, nearest, refuse
+from sparkserve.plan.findings import Finding, Refusal, error, has_errors, nearest, refuse
 
 
 @dataclass(frozen=True)
@@ -165,3 +166,17 @@ def changes(old: Sequence[Pin], new: Sequence[Pin]) -> list[Change]:
     names = sorted({pin.name for pin in (*old, *new)})
     pairs = ((name, summary(old, name), summary(new, name)) for name in names)
     return [Change(name, before[0], after[0]) for name, before, after in pairs if before != after]
+
+
+def update_lock(
+    path: Path, input_file: Path, sources: Sources, upgrade: Collection[str], upgrade_all: bool, dry_run: bool
+) -> tuple[list[Change], list[Finding]]:
+    """A new lock is written only if it passes `lock check`."""
+    old = parse_lock(path)[0] if path.exists() else None
+    pins = resolve_pins(input_file, old, sources, upgrade, upgrade_all)
+    note("Checking the result...")
+    findings = check_lock(Lock(path, tuple(pins)), sources, allowed_clashes(path))
+    if not dry_run and not has_errors(findings):
+        comment = f"Made from {input_file.name} by `sparkserve lock update`. Do not edit."
+        write_atomically(path, render_lock(pins, TARGETS, comment))
+    return changes(old.pins if old else (), pins), findings

@@ -10,7 +10,7 @@ from pathlib import Path
 import requests
 
 from sparkserve.image.files import exclusive, link_or_copy, replacing, require_space, sha256_of
-from sparkserve.image.lockfile import Lock, Pin
+from sparkserve.image.lockfile import FROZEN_TAG, Lock, Pin
 from sparkserve.image.progress import Advance, byte_progress, note
 from sparkserve.image.sources import SourceError, Sources, Wheel, is_wheel_of, redact, wheels_in
 from sparkserve.image.targets import Target
@@ -130,6 +130,8 @@ class _Downloads:
         causes = []
         for wheel in candidates:
             try:
+                if (self.folder / wheel.name).exists():
+                    raise SourceError(f"{self.folder} has other bytes under the name {wheel.name}")
                 if isinstance(wheel.location, Path):
                     self._copy(wheel.location, pin)
                 else:
@@ -144,7 +146,7 @@ class _Downloads:
 def _candidates(pin: Pin, target: Target, sources: Sources) -> list[Wheel] | str:
     wheels, problems = sources.find(pin.name, pin.version)
     if candidates := locked_wheels(pin, target, wheels):
-        return candidates
+        return sorted(candidates, key=lambda wheel: wheel.name not in pin.wheel_names)
     if problems:
         return "; ".join(problems)
     if target.fitting(wheel.name for wheel in wheels):
@@ -181,7 +183,8 @@ def _stored(pin: Pin, target: Target, stored: Sequence[Wheel], repair: bool) -> 
     if good := next((path for path in paths if sha256_of(path) in pin.hashes), None):
         return good
     # Another lock's wheel of this version, under another name, is in nobody's way.
-    suspects = [path for path in paths if not pin.wheel_names or path.name in pin.wheel_names]
+    names = pin.wheel_names or [path.name for path in paths if FROZEN_TAG not in path.name]
+    suspects = [path for path in paths if path.name in names]
     if suspects and not repair:
         return _altered(suspects[0])
     for path in suspects:

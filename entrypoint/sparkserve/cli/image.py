@@ -1,0 +1,171 @@
+"""`sparkserve image`: build, verify, carry or choose the image."""
+
+import argparse
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+from sparkserve.cli.lock import add_source_options, add_target_option, add_wheelhouse_option, report
+from sparkserve.cli.output import say
+from sparkserve.image import tags
+from sparkserve.image.build import BuildOptions, build_image
+from sparkserve.image.fingerprint import lock_digest
+from sparkserve.image.lockfile import load_lock
+from sparkserve.image.sources import sources_for
+from sparkserve.image.targets import default_targets
+from sparkserve.image.wheelhouse import fetch
+from sparkserve.plan.findings import refuse
+from sparkserve.plan.paths import project_root, working_folder
+from sparkserve.plan.request import read_entries
+
+_DEFAULT_IMAGE = "spark or demo for their latest image (default: spark if it has been built, else demo)"
+
+
+def _snapshot(text: str) -> str:
+    if not re.fullmatch(r"none|\d{8}T\d{6}Z", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a time like 20261224T000000Z nor none")
+    return text
+
+
+def _repository(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]+([._/-][a-z0-9]+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a lower-case image name without a tag")
+    return text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    ours = project_root() / "wheels.lock"
+
+    build = actions.add_parser("build", help="build the image unless it exists, and print its tag")
+    build.add_argument("target", nargs="?", choices=tags.TARGET_NAMES, default="spark", help="default: spark")
+    build.add_argument(
+        "--base", metavar="IMAGE", help="default: SPARK_ or DEMO_BASE_IMAGE, else the Dockerfile's"
+    )
+    build.add_argument("--apt-snapshot", type=_snapshot, metavar="TIME", help="for spark: a time, or none")
+    build.add_argument("--name", type=_repository, help="the image's name (default: sparkserve-TARGET)")
+    build.add_argument("--no-cache", action="store_true", help="build every stage again")
+    add_source_options(build)
+    build.set_defaults(action=_build)
+
+    verify = actions.add_parser("verify", help="name every file that was added, changed or lost")
+    verify.add_argument("subject", nargs="?", metavar="CONTAINER|IMAGE", help=f"or {_DEFAULT_IMAGE}")
+    verify.add_argument("--as-built", action="store_true", help="use the image's own lock and mods")
+    add_wheelhouse_option(verify)
+    verify.set_defaults(action=_verify)
+
+    export = actions.add_parser(
+        "export", help="write an image, or the lock's wheels, to one checksummed file"
+    )
+    export.add_argument("file", type=Path, metavar="FILE")
+    what = export.add_mutually_exclusive_group()
+    what.add_argument("--image", help=f"a tag, or {_DEFAULT_IMAGE}")
+    what.add_argument("--wheels", action="store_true", help="export the lock's wheels instead of an image")
+    add_target_option(export, "this machine's")
+    add_source_options(export)
+    export.set_defaults(action=_export)
+
+    load = actions.add_parser(
+        "import", help="check an exported file, then load its image or store its wheels"
+    )
+    load.add_argument("file", type=Path, metavar="FILE")
+    add_wheelhouse_option(load)
+    load.set_defaults(action=_import)
+
+    rollback = actions.add_parser("rollback", help="run the previous image until the next `image build`")
+    rollback.add_argument("target", nargs="?", metavar="spark|demo|NAME", help="default: as for verify")
+    rollback.set_defaults(action=_rollback)
+
+    use = actions.add_parser("use", help="run this image until the next `image build`")
+    use.add_argument("image", metavar="IMAGE")
+    use.set_defaults(action=_use)
+
+    for action in (build, verify, export, rollback):
+        action.add_argument("--lock", type=Path, default=ours, help="default: wheels.lock")
+    for action in (build, verify, export, load, rollback, use):
+        action.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def _configured_base(target: str) -> str | None:
+    """As for `run`: the shell's value, else that of `.env`."""
+    name = f"{target.upper()}_BASE_IMAGE"
+    entries, _ = read_entries(working_folder())
+    base = os.environ.get(name, {entry.name: entry.value for entry in entries}.get(name))
+    if base is not None and not base.strip():
+        raise refuse("empty-env", f"{name} is empty", "Give it an image's name, or remove it.")
+    return base and base.strip()
+
+
+def _build(args: argparse.Namespace) -> int:
+    load_lock(args.lock)
+    options = BuildOptions(
+        target=args.target,
+        base=args.base or _configured_base(args.target),
+        lock=args.lock,
+        wheelhouse=args.wheelhouse,
+        find_links=args.find_links,
+        apt_snapshot=args.apt_snapshot,
+        name=args.name,
+        no_cache=args.no_cache,
+    )
+    tag = build_image(options)
+    tags.release(options.repository)
+    if not args.name and (
+        args.apt_snapshot or args.base or args.lock.resolve() != project_root() / "wheels.lock"
+    ):
+        say(f"To make `sparkserve run` start this image: sparkserve image use {tag}")
+    return report(args, {"image": tag}, [tag], [])
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from sparkserve.image.verify import verify
+
+    lock = None if args.as_built else load_lock(args.lock).path
+    verdict = verify(tags.expand(args.subject), lock, args.wheelhouse)
+    summary = f"{verdict.subject}: {verdict.files:,} files of {verdict.wheels} wheels and ours, as built"
+    return report(args, asdict(verdict), [*map(str, verdict.differences)] or [summary], verdict.findings)
+
+
+def _export(args: argparse.Namespace) -> int:
+    from sparkserve.image.transfer import export_image, export_wheels
+
+    if not args.wheels:
+        images = export_image(tags.expand(args.image), args.file)
+        return report(args, {"file": str(args.file), "images": images}, [f"{args.file}: {images[0]}"], [])
+    lock, sources = load_lock(args.lock), sources_for(args.lock, args.find_links)
+    targets = args.targets or default_targets(lock.targets)
+    wheels = sorted(
+        {wheel for target in targets for wheel in fetch(lock, target, args.wheelhouse, sources).wheels}
+    )
+    export_wheels(wheels, args.file)
+    result: dict[str, object] = {"file": str(args.file), "wheels": [wheel.name for wheel in wheels]}
+    return report(args, result, [f"{args.file}: {len(wheels)} wheels for {', '.join(map(str, targets))}"], [])
+
+
+def _import(args: argparse.Namespace) -> int:
+    from sparkserve.image.transfer import import_archive
+
+    imported = import_archive(args.file, args.wheelhouse)
+    if imported.images:
+        say(f"A checkout of the same commit finds it. Otherwise: sparkserve image use {imported.images[0]}")
+    lines = imported.images[:1] or [f"{args.wheelhouse}: {len(imported.wheels)} wheels"]
+    return report(args, asdict(imported), lines, [])
+
+
+def _announce(args: argparse.Namespace, tag: str) -> int:
+    say("The next start runs this image. `sparkserve image build` returns to the project's own.")
+    return report(args, {"image": tag}, [tag], [])
+
+
+def _rollback(args: argparse.Namespace) -> int:
+    name = tags.expand(args.target).partition(":")[0]
+    return _announce(args, tags.roll_back(name, lock_digest(args.lock)))
+
+
+def _use(args: argparse.Namespace) -> int:
+    return _announce(args, tags.use(args.image))
+
+
+def execute(args: argparse.Namespace) -> int:
+    return int(args.action(args))
