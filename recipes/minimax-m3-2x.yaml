@@ -1,0 +1,45 @@
+# yaml-language-server: $schema=recipe.schema.json
+format: 1
+description: MiniMax-M3 in int4 on two Sparks, without a drafter, for 160K of context
+model:
+  repo: Sebesky/MiniMax-M3-W4A16-GPTQ  # only the start of the reported revision is known: 6696ce6
+  size_gb: 211
+nodes: 2
+mods: [minimax-m3-indexer, minimax-m3-reasoning]
+settings:
+  MAX_MODEL_LEN: 163840  # estimated from the memory that the drafter frees: docs/minimax-m3.md
+  GPU_MEMORY_UTILIZATION: 0.9375
+  MAX_NUM_SEQS: 1
+  MAX_NUM_BATCHED_TOKENS: 1024
+  TENSOR_PARALLEL_SIZE: 2
+  THINKING_MODE:
+    default: enabled
+    choices: [enabled, adaptive, disabled]
+    description: For requests that do not choose; adaptive is reported to derail agents
+args:
+  language-model-only: true
+  load-format: safetensors
+  block-size: 128
+  kv-cache-dtype: fp8_e4m3
+  attention-config: {indexer_kv_dtype: fp8}
+  compilation-config: {mode: 0, cudagraph_mode: FULL_DECODE_ONLY}
+  enable-prompt-tokens-details: true
+  reasoning-parser: minimax_m3_recovering
+  tool-call-parser: minimax_m3
+  enable-auto-tool-choice: true
+  default-chat-template-kwargs: {thinking_mode: "{{ THINKING_MODE }}"}
+essential: [reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
+env:
+  PYTORCH_CUDA_ALLOC_CONF: expandable_segments:True
+  VLLM_MARLIN_USE_ATOMIC_ADD: 1
+  VLLM_USE_BREAKABLE_CUDAGRAPH: 0
+  VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS: 0
+warmup: [sampling, attention-128-fp8]
+capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
+cautions:
+  - MiniMax-M3's licence restricts commercial use. Read it in the model's repository.
+evidence:
+  - kind: flags-accepted
+    detail: >-
+      With this command and a simulated sm_121, vLLM 0.35.0 loads a tiny synthetic checkpoint of the model on
+      both ranks. Neither the real weights nor any GPU kernel has run, and the context length is an estimate.

@@ -1,0 +1,63 @@
+# yaml-language-server: $schema=recipe.schema.json
+format: 1
+description: MiniMax-M3 in int4 on two Sparks, with the EAGLE-3 drafter and 131K of context
+model:
+  repo: Sebesky/MiniMax-M3-W4A16-GPTQ  # only the start of the reported revision is known: 6696ce6
+  size_gb: 211
+drafter:
+  repo: Sebesky/MiniMax-M3-EAGLE3-RTN-INT4  # likewise: 86ffe4b
+  size_gb: 1.6
+nodes: 2
+mods: [minimax-m3-indexer, minimax-m3-reasoning, eagle3-int4-embedding]
+settings:
+  MAX_MODEL_LEN: 131072
+  GPU_MEMORY_UTILIZATION: 0.9375
+  MAX_NUM_SEQS: 1
+  MAX_NUM_BATCHED_TOKENS: 1024
+  TENSOR_PARALLEL_SIZE: 2
+  THINKING_MODE:
+    default: enabled
+    choices: [enabled, adaptive, disabled]
+    description: For requests that do not choose; adaptive is reported to derail agents
+  DRAFT_TOKENS:
+    default: 3
+    minimum: 1
+    maximum: 3
+    description: Tokens drafted in each step; more than 3 is reported to be unstable
+args:
+  language-model-only: true
+  load-format: safetensors
+  block-size: 128
+  kv-cache-dtype: fp8_e4m3
+  attention-config: {indexer_kv_dtype: fp8}
+  compilation-config: {mode: 0, cudagraph_mode: FULL_DECODE_ONLY}
+  enable-prompt-tokens-details: true
+  reasoning-parser: minimax_m3_recovering
+  tool-call-parser: minimax_m3
+  enable-auto-tool-choice: true
+  default-chat-template-kwargs: {thinking_mode: "{{ THINKING_MODE }}"}
+  speculative-config:
+    method: eagle3
+    model: "{{ drafter.repo }}"
+    revision: "{{ drafter.revision }}"
+    num_speculative_tokens: "{{ DRAFT_TOKENS }}"
+essential: [reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
+env:
+  PYTORCH_CUDA_ALLOC_CONF: expandable_segments:True
+  VLLM_MARLIN_USE_ATOMIC_ADD: 1
+  VLLM_USE_BREAKABLE_CUDAGRAPH: 0
+  VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS: 0
+warmup: [sampling, attention-128-fp8]
+capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
+cautions:
+  - MiniMax-M3's licence restricts commercial use. Read it in the model's repository.
+evidence:
+  - kind: flags-accepted
+    detail: >-
+      With this command and a simulated sm_121, vLLM 0.35.0 loads tiny synthetic checkpoints of the model and
+      the drafter, on both ranks. Neither the real weights nor any GPU kernel has run.
+  - kind: reported
+    detail: >-
+      These checkpoints with an fp8 cache on two Sparks, on a patched vLLM with b12x attention: about 34 tok/s
+      for one stream at a depth of 60K tokens. The tool that measured it is not recorded here.
+    source: a3refaat/spark-vllm-docker, DEPLOYMENT.md
