@@ -10,6 +10,7 @@ import pytest
 
 from sparkserve.container.diagnosis.explain import explain
 from sparkserve.container.supervisor.state import first_failure_log
+from tests.support.page_cache import need_a_disk, resident_share
 
 NO_ROOM = "ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`."
 NCCL_RACE = "RuntimeError: NCCL error: unhandled system error (run with NCCL_DEBUG=INFO for details)"
@@ -106,6 +107,48 @@ def prepare(progress):
     (preparer,) = {boot["env"]["PREPARED_BY"] for boot in node.boots}
     assert int(preparer) != node.process.pid
     assert node.output.count("fetched 1 of 2") == node.logs[0].count("fetched 1 of 2") == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "moment"),
+    [({"stall": "loading took"}, {"phase": "compile"}), ({"mode": "hang"}, {"phase": "answer"})],
+    ids=["once-loaded", "once-ready"],
+)
+def test_the_weights_leave_the_page_cache(supervised, tmp_path, script, moment):
+    need_a_disk(tmp_path)
+    folders = {name: tmp_path / name for name in ("SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS")}
+    shards = [folder / "model.safetensors" for folder in folders.values()]
+
+    def fill():
+        for shard in shards:
+            shard.parent.mkdir(exist_ok=True)
+            shard.write_bytes(os.urandom(1 << 20))
+            assert resident_share(shard) > 0.5
+
+    fill()
+    prepared = {name: str(folder) for name, folder in folders.items()}
+    node = supervised([script], code=f"def prepare(progress): return {prepared!r}")
+    node.reaches(**moment)
+    node.until(lambda: not any(map(resident_share, shards)))
+    if moment["phase"] == "answer":
+        fill()
+        node.script(mode="ok")
+        node.reaches(status="ready")
+        node.until(lambda: not any(map(resident_share, shards)))
+
+
+def test_a_kernel_that_the_engine_downloads_is_logged_and_one_from_the_warm_up_is_counted(
+    supervised, tmp_path
+):
+    (tmp_path / "cubins").mkdir()
+    code = f"def prepare(progress): Path({str(tmp_path)!r}, 'cubins/early.cubin').touch(); return {{}}"
+    node = supervised(code=code, env={"FLASHINFER_CUBIN_DIR": str(tmp_path / "cubins")})
+    node.reaches(status="ready")
+    (tmp_path / "cubins/late.cubin").touch()
+    node.process.terminate()
+    assert node.exit_status() == 0
+    assert "1 kernel files from outside the lock" in node.logs[0]
+    assert f"outside the lock: {tmp_path}/cubins/late.cubin" in node.logs[0]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,7 @@
 """The main path, with the demo's model from the real Hub."""
 
-import ctypes
-import mmap
 import os
 import shutil
-import subprocess
 
 import pytest
 
@@ -13,6 +10,7 @@ from sparkserve.container.weights.pagecache import release_pages
 from sparkserve.container.weights.preflight import check_checkpoint
 from sparkserve.container.weights.source import Weights
 from sparkserve.plan.findings import Refusal
+from tests.support.page_cache import need_a_disk, resident_share
 
 SMOL = Weights("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
 
@@ -25,14 +23,6 @@ def download(tmp_path_factory):
     shutil.rmtree(cache)
 
 
-def resident_share(path):
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as view:
-        pages = (ctypes.c_ubyte * -(-len(view) // mmap.PAGESIZE))()
-        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(view)))
-        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(view)), pages) == 0
-        return sum(page & 1 for page in pages) / len(pages)
-
-
 def test_it_downloads_passes_the_preflight_and_then_needs_no_network(download):
     snapshot, env = download
     assert (snapshot.commit, snapshot.findings) == (SMOL.revision, ())
@@ -42,8 +32,7 @@ def test_it_downloads_passes_the_preflight_and_then_needs_no_network(download):
 
 def test_its_pages_are_released(download):
     folder = download[0].folder
-    if subprocess.check_output(["stat", "-f", "-c", "%T", folder], text=True).strip() == "tmpfs":
-        pytest.skip("the temporary folder is not on a disk")
+    need_a_disk(folder)
     weights = folder / "model.safetensors"
     weights.read_bytes()
     assert resident_share(weights) > 0.5

@@ -4,9 +4,12 @@ import errno
 import re
 import signal
 import socket
+import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
+from sparkserve.container.caches import watch_downloads
 from sparkserve.container.diagnosis.explain import Cause, Diagnoser
 from sparkserve.container.diagnosis.signatures import Need, known_finding
 from sparkserve.container.supervisor.client import PROBE_TAG
@@ -18,13 +21,18 @@ from sparkserve.container.supervisor.output import Output
 from sparkserve.container.supervisor.probe import Probe
 from sparkserve.container.supervisor.processes import Family
 from sparkserve.container.supervisor.state import PHASES, duration
-from sparkserve.plan.findings import Finding, error, refuse
+from sparkserve.container.weights.pagecache import release_pages
+from sparkserve.plan.findings import Finding, error, refuse, warning
+
+_WEIGHTS_VARIABLES = ("SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS")
+"""A job's `prepare` names the folders that the engine will load in these."""
+_LOADED = "Model loading took"
 
 # A line that vLLM logs as one step ends is the sign that the next has begun.
 _PHASE_MARKERS = {
     "Loading model from scratch": "weights",
     "Starting to load model": "weights",
-    "Model loading took": "compile",
+    _LOADED: "compile",
     "Dynamo bytecode transform time": "compile",
     "Available KV cache memory": "kv-cache",
     "KV cache size:": "kv-cache",
@@ -92,6 +100,7 @@ class Boot:
         self._guard = MemoryGuard(job.tunables)
         self._probe: Probe | None = None
         self._booting = True
+        self._weights = [Path(env[name]) for name in _WEIGHTS_VARIABLES if name in env]
         self._started_at = self._checked_at = self._surveyed_at = time.monotonic()
         self._inspected_at = self._compiled_at = self._resumed_at = 0.0
         self._doomed_at: float | None = None
@@ -99,9 +108,11 @@ class Boot:
         self._oom_kills = [oom_kills()] * 2
         if job.rank == 0:
             _check_port(job)
+        self._stop_watching = watch_downloads(env, journal.say)
         try:
             self._family = Family.spawn(job.argv, {"PYTHONUNBUFFERED": "1", **env})
         except OSError as problem:
+            self._stop_watching()
             raise refuse(
                 "engine-missing",
                 f"cannot run {job.argv[0]}: {problem.strerror}",
@@ -119,6 +130,20 @@ class Boot:
         self.served_since = time.monotonic()
         self._diagnoser.forget_errors()
         self._family.survey()
+        self._release_weights()
+
+    def _release_weights(self) -> None:
+        """On a thread: freeing 100 GB of pages takes seconds, and the memory guard must not wait."""
+
+        def release() -> None:
+            try:
+                for folder in self._weights:
+                    release_pages(folder)
+            except OSError as problem:
+                message = f"the weights are still in the page cache: {problem}"
+                self._journal.warn(warning("page-cache", message, "Run `sparkserve doctor --drop-caches`."))
+
+        threading.Thread(target=release, name="page-cache", daemon=True).start()
 
     def _read(self, text: str) -> None:
         if PROBE_TAG in text:
@@ -130,6 +155,8 @@ class Boot:
             self._compiled_at = time.monotonic()
         if not self._booting:
             return
+        if _LOADED in text:  # The KV cache is allocated next, from the memory that these pages hold.
+            self._release_weights()
         for marker in _PHASE_MARKER.findall(text):
             self._journal.enter(_PHASE_MARKERS[marker])
         for bar, percent in _PROGRESS_BAR.findall(text)[-1:]:
@@ -218,6 +245,7 @@ class Boot:
         cause = self._diagnoser.cause()
         survivors = self._family.end(0 if code in _SELF_EXPLAINING else self._tunables.stop_timeout)
         self._output.drain()
+        self._stop_watching()
         if survivors:
             stuck = error(
                 "engine-unkillable",
