@@ -4,13 +4,12 @@ The layout (`blobs/`, `snapshots/`, `refs/`) is the ordinary one, so other tools
 sit beside them in `sparkserve/`, where the host and the container both see them.
 """
 
-import fcntl
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from sparkserve.container.weights.manifest import DIGEST, FileEntry, Manifest
 from sparkserve.container.weights.progress import Report
 from sparkserve.container.weights.source import COMMIT, Snapshot
 from sparkserve.plan.findings import refuse
+from sparkserve.plan.flock import holding
 from sparkserve.plan.paths import cache_root
 
 DEFAULT_BRANCH = "main"
@@ -112,17 +112,10 @@ class RepoCache:
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(self.blob(entry), link.parent))
 
-    @contextmanager
-    def locked(self, report: Report) -> Iterator[None]:
-        """One download of a repository at a time. The kernel frees the lock of a process that dies."""
-        self.records.mkdir(parents=True, exist_ok=True)
-        with (self.records / "lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                report(f"Waiting for another download of {self.repo} to finish.")
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+    def locked(self, report: Report) -> AbstractContextManager[None]:
+        """One download of a repository at a time."""
+        waiting = f"Waiting for another download of {self.repo} to finish."
+        return holding(self.records / "lock", lambda: report(waiting))
 
     def _tree_manifest(self, commit: str) -> Manifest | None:
         """The listing that recent versions of huggingface_hub save."""
