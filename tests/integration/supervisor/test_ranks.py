@@ -112,7 +112,7 @@ def test_the_head_names_the_rank_that_failed_first_even_if_it_exits_sooner(rank)
     worker = rank(1, [{"say": NO_RDMA_MEMORY, "stall": "Loading model"}])
     for node in (head, worker):
         node.reaches(phase="weights")
-    os.kill(head.boots[0]["pids"][1], signal.SIGKILL)
+    os.kill(head.boots[0]["pids"][0], signal.SIGKILL)
     for node in (head, worker):
         (finding,) = node.reaches(status="failed").findings
         assert (finding.code, finding.message[:7]) == ("rdma-registration", "rank 1:")
