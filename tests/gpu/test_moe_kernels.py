@@ -7,11 +7,12 @@ import torch
 
 from sparkserve_mods.moe import layer, packing, reference, synthetic
 from sparkserve_mods.moe.errors import SelfTestError
+from sparkserve_mods.moe.kernels import DECODE_ROWS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 EXPERTS, HIDDEN, TOP_K, LIMIT, MAX_ROWS = 256, 4096, 6, 10.0, 4096
-ROWS = (1, 6, 48, 65, 512, 4096)
+ROWS = (1, 6, 48, DECODE_ROWS, DECODE_ROWS + 1, 512, 4096)
 ROUTINGS = ("uniform", "skewed", "one expert", "repeated ids", "padding")
 FORMATS = {"exl3": synthetic.exl3_experts, "hybrid": synthetic.hybrid_experts}
 
@@ -65,7 +66,9 @@ def test_one_graph_follows_every_routing(real, rows):
             tensor.view(torch.uint8).fill_(0xFF)
         graph.replay()
         expected = real.expected[rows, routing]
-        print(f"{rows} rows, {routing}: error {reference.relative_error(out, expected):.2e}")
+        worst = ((out - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num().max()
+        error = reference.relative_error(out, expected)
+        print(f"{rows} rows, {routing}: error {error:.2e}, worst row {worst:.2e}")
         # Row by row, so that one lost slot among thousands shows, and a padding row must be exactly zero.
         assert ((out - expected).norm(dim=1) <= 1e-2 * expected.norm(dim=1)).all(), routing
 
@@ -106,7 +109,7 @@ def test_preparing_keeps_only_the_scratch(real):
 @pytest.mark.parametrize("name", FORMATS)
 def test_layers_share_scratch_and_the_self_test_refuses_wrong_packing(name, monkeypatch):
     def prepare():
-        experts = FORMATS[name](8, 512, 256, torch.Generator("cuda").manual_seed(2))
+        experts = FORMATS[name](16, 512, 256, torch.Generator("cuda").manual_seed(2))
         return layer.prepare(experts, top_k=2, max_rows=256)
 
     def swap_projections(experts):

@@ -16,12 +16,15 @@ logger = logging.getLogger(__name__)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
+def sources_digest() -> str:
+    """Identifies the CUDA sources, in the cache and in the benchmark's results."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.cu*")))).hexdigest()
+
+
 def cached_cubin(program: Program, architecture: str) -> bytes:
     """The machine code for an architecture such as `sm_121`, compiled unless the cache has it intact."""
     _, major, minor = nvrtc.nvrtcVersion()
-    key = hashlib.sha256(f"{major}.{minor} {architecture} {program.source()}".encode())
-    for source in sorted(SOURCES.glob("*.cu*")):
-        key.update(source.read_bytes())
+    key = hashlib.sha256(f"{major}.{minor} {architecture} {sources_digest()} {program.source()}".encode())
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     # Format 1: the SHA-256 of the cubin, then the cubin.
     path = root / "sparkserve" / "moe-kernels-1" / key.hexdigest()
@@ -31,6 +34,7 @@ def cached_cubin(program: Program, architecture: str) -> bytes:
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
         logger.warning("%s is damaged; compiling the MoE kernels again", path)
+    logger.info("Compiling the MoE kernels for %s", architecture)
     cubin = compile_cubin(program, architecture)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

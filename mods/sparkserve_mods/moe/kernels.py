@@ -12,6 +12,7 @@ import torch
 
 from sparkserve_mods.moe.packing import Packed
 from sparkserve_mods.moe.program import (
+    ALIGNMENT,
     MAX_SPLITS,
     STEP,
     STRIP,
@@ -25,12 +26,11 @@ from sparkserve_mods.moe.program import (
     Stage,
 )
 
-DECODE_ROWS = 64
+DECODE_ROWS = 128
 _PASS_SLOTS = 4096 * 6
 _WARPS = THREADS // WARP
 _OCTET = 8
-# The decode path splits the inputs until each resident warp has this many pieces of work.
-_ITEMS_PER_WARP = 2
+_WAVES = 2
 _MIN_SPLIT_STEPS = 4
 
 
@@ -120,23 +120,23 @@ class Kernels:
         self, path: str, projection: str, matrices: Matrices, slots: int, outputs: int, inputs: int
     ) -> int:
         """Launch one product, and return the number of partial sums that it leaves for each result."""
-        name, strips = f"{path}_{projection}", outputs // STRIP
+        name, blocks = f"{path}_{projection}", outputs // (STRIP * _WARPS)
         experts = min(slots, self.program.experts)
+        splits = 1
         if path == "decode":
-            grid = (self._module.resident_blocks(name), 1)
-            splits = _splits(experts * strips, inputs // STEP, grid[0] * _WARPS)
-        else:
-            grid = (strips // _WARPS, experts + (slots - experts) // TILE_ROWS[path])
-            splits = 1
+            splits = _splits(experts * blocks, inputs // STEP, self._module.resident_blocks(name))
+        # The grid has room for the worst routing. Blocks without a tile return at once.
+        grid = (blocks * splits, experts + (slots - experts) // TILE_ROWS[path])
         buffers = self._activations.data_ptr(), self._results.data_ptr()
         product = Product(matrices, self._schedule, *buffers, slots, splits.bit_length() - 1)
         self._module.launch(name, grid, THREADS, product)
         return splits
 
 
-def _splits(items: int, steps: int, warps: int) -> int:
+def _splits(blocks: int, steps: int, resident_blocks: int) -> int:
+    """Into how many parts to cut the inputs, so that the blocks fill this GPU several times over."""
     splits = 1
-    while items * splits < _ITEMS_PER_WARP * warps and splits < MAX_SPLITS:
+    while blocks * splits < _WAVES * resident_blocks and splits < MAX_SPLITS:
         if steps % (2 * splits) or steps // (2 * splits) < _MIN_SPLIT_STEPS:
             break
         splits *= 2
@@ -155,7 +155,7 @@ class KernelLayer:
         self._require("x", x, (rows, program.hidden), torch.bfloat16)
         self._require("topk_ids", topk_ids, (rows, program.top_k), torch.int32, torch.int64)
         self._require("topk_weights", topk_weights, (rows, program.top_k), torch.float32)
-        if not x.is_contiguous() or x.data_ptr() % 16:
+        if not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
             x = x.clone(memory_format=torch.contiguous_format)
         ids, weights, out = topk_ids.contiguous(), topk_weights.contiguous(), x.new_empty(x.shape)
         bound = math.inf if limit is None else limit

@@ -43,7 +43,7 @@ def prepare(experts: Experts, *, top_k: int, max_rows: int, self_test: bool = Tr
     if experts.device.type != "cuda":
         return ReferenceLayer(experts)
     kernels = _shared_kernels(Program.of(experts, top_k), max_rows, experts.device)
-    test = SelfTest.record(experts, kernels) if self_test else None
+    test = SelfTest.record(experts, top_k) if self_test else None
     layer = KernelLayer(kernels, pack(experts))
     if test is not None:
         test.check(layer)

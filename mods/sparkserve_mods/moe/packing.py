@@ -6,12 +6,13 @@ inputs, and b, h, j, m for the bits of a column in its strip, which is 16b + 8h 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import torch
 
 from sparkserve_mods.moe.exl3 import Exl3Experts
 from sparkserve_mods.moe.hybrid import HybridExperts, iq2_xxs_signs
-from sparkserve_mods.moe.program import Matrices
+from sparkserve_mods.moe.program import ALIGNMENT, Matrices
 from sparkserve_mods.moe.reference import Experts
 
 _BATCH_BYTES = 16 << 20
@@ -27,8 +28,22 @@ class Packed:
     storage: Experts
 
 
+# Reordered weights are valid weights, so no later check could notice a second packing.
+_in_use: WeakValueDictionary[int, Packed] = WeakValueDictionary()
+
+
 def pack(experts: Experts) -> Packed:
-    return _pack_exl3(experts) if isinstance(experts, Exl3Experts) else _pack_hybrid(experts)
+    addresses = {name: tensor.data_ptr() for name, tensor in vars(experts).items()}
+    for name, address in addresses.items():
+        if address in _in_use:
+            raise ValueError(f"{name} is already packed; prepare a layer once and keep the result")
+        if address % ALIGNMENT:
+            raise ValueError(
+                f"{name} does not start at a multiple of {ALIGNMENT} bytes; give it its own storage"
+            )
+    packed = _pack_exl3(experts) if isinstance(experts, Exl3Experts) else _pack_hybrid(experts)
+    _in_use.update(dict.fromkeys(addresses.values(), packed))
+    return packed
 
 
 def _pack_exl3(experts: Exl3Experts) -> Packed:

@@ -20,11 +20,11 @@ STEP = 128
 TILE_ROWS = {"decode": 8, "small": 32, "large": 128}
 """The three paths, and how many rows of one expert each multiplies per decoding of its weights."""
 
-MAX_SPLITS = 8
+ALIGNMENT = 16
+MAX_SPLITS = 4
 MAX_EXPERTS = 4096
 MAX_TOP_K = 16
 _IQ2_XXS_TABLE_BYTES = 32768
-TUNE = dict(SUMS=0, EXTRACT=0, AHEAD=4, FENCE=0, DECODE_BLOCKS=2, SMALL_BLOCKS=2, LARGE_BLOCKS=1)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,6 @@ class Program:
             "LARGE_TILE": TILE_ROWS["large"],
             "MAX_SPLITS": MAX_SPLITS,
             "IQ2_XXS_GRID": ",".join(map(str, IQ2_XXS_GRID)),
-            **TUNE,
         }
         lines = [f"#define {name} {value}" for name, value in definitions.items()]
         return "\n".join([*lines, '#include "kernels.cu"', ""])

@@ -54,11 +54,6 @@ struct Exl3 {
         const int byte = offset / 8 % 3, start = offset - 8 * byte;
         const unsigned window = __funnelshift_r(bits[tile][start / 32], bits[tile][start / 32 + 1], start % 32);
         if (byte == 1) return __byte_perm(window, 0, 0x4421);
-#if EXTRACT == 1
-        return byte == 0 ? window & 0xFFFF : window >> 16;
-#elif EXTRACT == 2
-        if (byte == 0) return window & 0xFFFF;
-#endif
         return __dp2a_lo(window, byte == 0 ? 0x0001u : 0x0100u, 0u);
     }
 };

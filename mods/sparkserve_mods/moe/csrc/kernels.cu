@@ -22,6 +22,7 @@ using Down = Projection<HIDDEN, WIDTH, Source::SLOT>;
 #define STAGE(name, ...) \
     extern "C" __global__ void name(const Stage stage) { __VA_ARGS__(stage); }
 
+// `blocks_per_sm` is a budget of registers: 80, 128 or 255 a thread.
 #define PRODUCT(name, blocks_per_sm, ...)                                                            \
     extern "C" __global__ void __launch_bounds__(THREADS, blocks_per_sm) name(const Product product) { \
         __VA_ARGS__(product);                                                                        \
@@ -34,9 +35,9 @@ STAGE(grouped_begin, begin<EXL3, false>)
 STAGE(grouped_activate, activate<EXL3, false>)
 STAGE(grouped_finish, finish<EXL3, false>)
 
-PRODUCT(decode_gate_up, DECODE_BLOCKS, decode_product<DecodeGateUp, GateUp>)
-PRODUCT(decode_down, DECODE_BLOCKS, decode_product<DecodeDown, Down>)
-PRODUCT(small_gate_up, SMALL_BLOCKS, grouped_product<GroupedGateUp, GateUp, SMALL_TILE>)
-PRODUCT(small_down, SMALL_BLOCKS, grouped_product<GroupedDown, Down, SMALL_TILE>)
-PRODUCT(large_gate_up, LARGE_BLOCKS, grouped_product<GroupedGateUp, GateUp, LARGE_TILE>)
-PRODUCT(large_down, LARGE_BLOCKS, grouped_product<GroupedDown, Down, LARGE_TILE>)
+PRODUCT(decode_gate_up, 3, decode_product<DecodeGateUp, GateUp>)
+PRODUCT(decode_down, 3, decode_product<DecodeDown, Down>)
+PRODUCT(small_gate_up, 2, grouped_product<GroupedGateUp, GateUp, SMALL_TILE>)
+PRODUCT(small_down, 2, grouped_product<GroupedDown, Down, SMALL_TILE>)
+PRODUCT(large_gate_up, 1, grouped_product<GroupedGateUp, GateUp, LARGE_TILE>)
+PRODUCT(large_down, 1, grouped_product<GroupedDown, Down, LARGE_TILE>)

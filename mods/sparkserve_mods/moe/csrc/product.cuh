@@ -32,10 +32,6 @@ struct Projection {
 
 constexpr int GROUP = 8;  // rows of activations in one tensor-core instruction
 
-DEVICE void prefetch_step(const Matrices& matrices, unsigned step) {
-    prefetch_l2(matrices.codes + size_t(step) * STEP_WORDS + 2 * lane_id());
-}
-
 // Sums of one strip for one group. [r % 2][2(r / 2) + i] is output r for row 2t + i.
 using Sums = float[2][4];
 
@@ -70,65 +66,57 @@ DEVICE void store_row(Pair* results, unsigned slot, unsigned strip, const Sums& 
     store_pair(target + 4, sums[0][2 + i], sums[1][2 + i]);
 }
 
-// Decode: tiles of one group. The grid fills the GPU once, and each warp works alone through its share of
-// (tile, part of the inputs, strip). Results are float32 [parts, slots, outputs].
+// Decode: a tile has one group. Each warp works alone on one strip and one part of the inputs, and reads its
+// operands straight from global memory. Results are float32 [parts, slots, outputs].
 template <class Format, class Shape>
 DEVICE void decode_product(const Product& product) {
-    constexpr int STEP_CHUNKS = 4 * Format::CHUNKS, HALF = Format::CHUNKS / 2;
-    const Matrices& matrices = product.matrices;
+    constexpr int HALF = Format::CHUNKS / 2, STRIP_BLOCKS = Shape::STRIPS / WARPS;
+    const Tile tile = product.schedule.tiles[blockIdx.y];
+    if (blockIdx.y >= __ldg(product.schedule.tile_count)) return;
+    const unsigned strip = blockIdx.x % STRIP_BLOCKS * WARPS + threadIdx.x / WARP, part = blockIdx.x / STRIP_BLOCKS;
     const unsigned steps = Shape::STEPS >> product.split_bits;
-    const unsigned items = __ldg(product.schedule.tile_count) * Shape::STRIPS << product.split_bits;
+    const unsigned base = Shape::first_step(tile.expert, strip) + part * steps;
+    typename Format::Packed next = Format::load(product.matrices, base);
+
+    // Each half of a step's activations is loaded while the other half is multiplied.
+    const bool has_row = lane_id() / 4 < tile.count;
+    const unsigned slot = has_row ? __ldg(product.schedule.order + tile.first + lane_id() / 4) : 0;
+    const unsigned input_step = Shape::input_row(slot, strip) * Shape::STEPS + part * steps;
+    const uint4* source = product.activations + (4 * Format::CHUNKS * input_step + lane_id() % 4);
+    uint4 chunks[2][HALF] = {};
+    const auto load_half = [&](int half, bool wanted) {
+#pragma unroll
+        for (int i = 0; i < HALF; ++i)
+            if (wanted) chunks[half][i] = source[4 * i];
+        source += 4 * HALF;
+    };
+    load_half(0, has_row);
     Format::fill_table(dynamic_shared());
 
-    // Items go out four at a time, one to each of an SM's schedulers, so a last partial round is spread evenly.
-    // The shuffle tells the compiler that a warp stays together.
-    const unsigned warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
-    for (unsigned item = (warp / 4 * gridDim.x + blockIdx.x) * 4 + warp % 4; item < items; item += gridDim.x * WARPS) {
-        const unsigned strip = item % Shape::STRIPS, part = item / Shape::STRIPS & (1 << product.split_bits) - 1;
-        const Tile tile = product.schedule.tiles[item / Shape::STRIPS >> product.split_bits];
-        const bool has_row = lane_id() / 4 < tile.count;
-        const unsigned slot = has_row ? __ldg(product.schedule.order + tile.first + lane_id() / 4) : 0;
-        const unsigned base = Shape::first_step(tile.expert, strip) + part * steps;
-        typename Format::Packed next = Format::load(matrices, base);
-#pragma unroll
-        for (int step = 1; step < AHEAD; ++step)
-            if (step < steps) prefetch_step(matrices, base + step);
-
-        // Each half of a step's activations is loaded while the other half is multiplied.
-        const uint4* source = product.activations +
-                              ((Shape::input_row(slot, strip) * Shape::STEPS + part * steps) * STEP_CHUNKS + lane_id() % 4);
-        uint4 chunks[2][HALF] = {};
-        const auto load_half = [&](int half, bool wanted) {
-#pragma unroll
-            for (int i = 0; i < HALF; ++i)
-                if (wanted) chunks[half][i] = source[4 * i];
-            source += 4 * HALF;
-        };
-        load_half(0, has_row);
-        Sums sums = {};
+    // The warp barriers order nothing that matters. They discourage the assembler from moving the loads to
+    // the end of the loop, where no work hides their latency.
+    Sums sums = {};
 #pragma unroll 1
-        for (unsigned step = 0; step < steps; ++step) {
-            const Format weights(next, dynamic_shared());
-            const bool more = step + 1 < steps;
-            load_half(1, has_row);
-            if (more) next = Format::load(matrices, base + step + 1);
-            if (AHEAD && step + AHEAD < steps) prefetch_step(matrices, base + step + AHEAD);
-            end_stretch();
+    for (unsigned step = 0; step < steps; ++step) {
+        const Format weights(next, dynamic_shared());
+        const bool more = step + 1 < steps;
+        load_half(1, has_row);
+        if (more) next = Format::load(product.matrices, base + step + 1);
+        __syncwarp();
 #pragma unroll
-            for (int i = 0; i < HALF; ++i) Operands(weights, i).multiply(sums, chunks[0][i]);
-            load_half(0, has_row && more);
-            end_stretch();
+        for (int i = 0; i < HALF; ++i) Operands(weights, i).multiply(sums, chunks[0][i]);
+        load_half(0, has_row && more);
+        __syncwarp();
 #pragma unroll
-            for (int i = 0; i < HALF; ++i) Operands(weights, HALF + i).multiply(sums, chunks[1][i]);
-        }
+        for (int i = 0; i < HALF; ++i) Operands(weights, HALF + i).multiply(sums, chunks[1][i]);
+    }
 
-        float2* results = static_cast<float2*>(product.results) + part * product.slots * Shape::PAIRS;
+    float2* results = static_cast<float2*>(product.results) + part * product.slots * Shape::PAIRS;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const int row = 2 * (lane_id() % 4) + i;
-            const unsigned row_slot = __shfl_sync(ALL_LANES, slot, 4 * row);
-            if (row < tile.count) store_row<Shape>(results, row_slot, strip, sums, i);
-        }
+    for (int i = 0; i < 2; ++i) {
+        const int row = 2 * (lane_id() % 4) + i;
+        const unsigned row_slot = __shfl_sync(ALL_LANES, slot, 4 * row);
+        if (row < tile.count) store_row<Shape>(results, row_slot, strip, sums, i);
     }
 }
 
@@ -176,8 +164,6 @@ DEVICE void grouped_tile(const Product& product, const Tile& tile) {
             next = Format::load(matrices, base + step + 1);
             stage(step + 1);
         }
-        if (AHEAD && step + AHEAD < Shape::STEPS) prefetch_step(matrices, base + step + AHEAD);
-        end_stretch();
         const unsigned row = shared_address(buffers + (step % 2 * ROWS + read_row) * ROW_CHUNKS + lane_id() % 4);
         const unsigned runs[2] = {row + 64 * (read_row % 2), row + 64 * (1 - read_row % 2)};
 #pragma unroll

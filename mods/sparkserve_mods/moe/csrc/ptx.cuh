@@ -56,13 +56,9 @@ DEVICE Half2 half2_broadcast(Half2 pair, int half) {
 // The sum of a's halves, then the sum of b's.
 DEVICE Half2 half2_sums(Half2 a, Half2 b) {
     Half2 result;
-#if SUMS == 0
     asm("{.reg .b16 al, ah, bl, bh; mov.b32 {al, ah}, %1; mov.b32 {bl, bh}, %2;"
         " add.f16 al, al, ah; add.f16 bl, bl, bh; mov.b32 %0, {al, bl};}"
         : "=r"(result) : "r"(a), "r"(b));
-#else
-    asm("add.f16x2 %0, %1, %2;" : "=r"(result) : "r"(__byte_perm(a, b, 0x5410)), "r"(__byte_perm(a, b, 0x7632)));
-#endif
     return result;
 }
 
@@ -101,22 +97,6 @@ DEVICE uint4 load_streaming(const uint4* address) {
                  : "=r"(result.x), "=r"(result.y), "=r"(result.z), "=r"(result.w) : "l"(address) : "memory");
     return result;
 }
-
-// Ends a stretch that the assembler schedules by itself. Left alone, it moves the loads for the next
-// step to the end of this one, where nothing hides their latency.
-DEVICE void end_stretch() {
-#if FENCE == 0
-    __syncwarp();
-#elif FENCE == 1
-    asm volatile("{.reg .u32 t; mov.u32 t, %clock;}" ::: "memory");
-#elif FENCE == 2
-    asm volatile(".pragma \"next knob FenceCode\";" ::: "memory");
-#elif FENCE == 3
-    asm volatile("pmevent 0;" ::: "memory");
-#endif
-}
-
-DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE void copy_async(uint4* shared, const uint4* global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
