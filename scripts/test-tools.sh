@@ -13,7 +13,14 @@ ensure_debian_packages() {
     command -v apt-get >/dev/null || die "the container tests need Debian or Ubuntu" "Run: scripts/test.sh fast"
     echo "Installing ${missing[*]}..."
     as_root apt-get update -qq
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"
+    as_root env DEBIAN_FRONTEND=noninteractive RUNLEVEL=1 apt-get install -qq -y --no-install-recommends "${missing[@]}"
+}
+
+# The cluster tests start an sshd of their own. The package's service is masked, so this machine opens no port.
+ensure_sshd() {
+    [ ! -x /usr/sbin/sshd ] || return 0
+    if [ -d /run/systemd/system ]; then as_root systemctl mask ssh.service ssh.socket; fi
+    ensure_debian_packages openssh-server
 }
 
 ensure_docker_plugin() {
@@ -35,6 +42,7 @@ ensure_container_tools() {
     fi
     ensure_docker_plugin compose 2.40.1
     ensure_docker_plugin buildx 0.29
-    ensure_debian_packages debootstrap openssh-client
+    ensure_debian_packages debootstrap iproute2 iputils-ping openssh-client
+    ensure_sshd
     docker image inspect sparkserve-base:local >/dev/null 2>&1 || as_root "$root/scripts/make-base-image.sh" >/dev/null
 }

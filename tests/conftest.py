@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.serving import BASE_IMAGE, ROOT, native_server  # noqa: E402
+from tests.support.serving import BASE_IMAGE, ROOT, Cli  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +32,14 @@ def demo_image(base_image):
 
 
 @pytest.fixture(scope="session")
-def demo_server(tmp_path_factory):
-    """The URL of one real demo server, shared by the engine tests."""
-    with native_server("demo", tmp_path_factory.mktemp("demo")) as server:
-        yield server.url
+def demo_start(tmp_path_factory):
+    """One real demo server for the engine tests, started as on a machine without a Docker engine."""
+    folder = tmp_path_factory.mktemp("demo")
+    cli = Cli(folder, DOCKER_HOST=f"unix://{folder}/no-engine.sock")
+    with cli.serving("demo", "--solo") as start:
+        yield start
+
+
+@pytest.fixture(scope="session")
+def demo_server(demo_start):
+    return demo_start.url

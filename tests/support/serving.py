@@ -78,6 +78,46 @@ class Cli:
     def json(self, name, *words, **options):
         return json.loads(self.run(name, "--json", *words, **options).stdout)
 
+    @contextmanager
+    def serving(self, recipe, *words):
+        """`run -d` on a free port, and `stop` afterwards."""
+        port = free_port()
+        words = (recipe, "-d", f"--port={port}", *words)
+        try:
+            yield Start(self, words, f"http://127.0.0.1:{port}", self.run("run", *words))
+        finally:
+            self.run("stop")
+        assert not listens(port)
+
+
+@dataclass
+class Start:
+    cli: Cli
+    words: tuple
+    url: str
+    result: subprocess.CompletedProcess
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def assert_chats(url, key="none", model=DEMO_MODEL):
+    """The official client gets a sensible reply, in several pieces."""
+    from openai import OpenAI
+
+    with OpenAI(base_url=f"{url}/v1", api_key=key) as client:
+        stream = client.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            max_tokens=24,
+            temperature=0,
+            stream=True,
+        )
+        pieces = [chunk.choices[0].delta.content for chunk in stream if chunk.choices[0].delta.content]
+    assert len(pieces) > 1 and "Paris" in "".join(pieces), pieces
+
 
 @dataclass
 class NativeServer:
