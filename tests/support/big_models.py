@@ -1,10 +1,8 @@
 """Builds and loads vLLM's models inside a simulated Spark, with or without the mods."""
 
 import os
-import site
 import traceback
 from contextlib import contextmanager
-from importlib.metadata import distribution
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -16,8 +14,6 @@ from tests.support import simulated_spark
 
 def become_spark(cache_folder):
     os.environ["TRITON_INTERPRET"] = "1"
-    # The `cutlass` package is found through a .pth file, which is not read if the engine's folder came from one.
-    site.addsitedir(str(distribution("vllm").locate_file("")))
     from triton.backends import backends
 
     # vLLM swaps Triton for a placeholder unless it finds a driver. The interpreter needs none.

@@ -97,6 +97,28 @@ def write(folder, *, mxfp4=False):
         save_file(shard, folder / f"model-{layer}.safetensors")
         tensors |= shard
         files |= dict.fromkeys(shard, f"model-{layer}.safetensors")
+    _describe(folder, files, mxfp4)
+    return tensors
+
+
+def write_hollow(folder):
+    """Only the tables, as long as `TEXT_CONFIG` says, in sparse files that take no space."""
+    files = {}
+    for layer, rows in zip(LAYERS, TEXT_CONFIG["engram_num_embeddings"], strict=True):
+        header, end = {}, 0
+        for leaf, dtype, width in (("weight", "F8_E4M3", DIM), ("scale", "F8_E8M0", DIM // 32)):
+            start, end = end, end + rows * width
+            entry = {"dtype": dtype, "shape": [rows, width], "data_offsets": [start, end]}
+            header[f"layers.{layer}.engram.embed.{leaf}"] = entry
+        text = json.dumps(header).encode().ljust(400)
+        with (folder / f"model-{layer}.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(file.tell() + end)
+        files |= dict.fromkeys(header, f"model-{layer}.safetensors")
+    _describe(folder, files, mxfp4=False)
+
+
+def _describe(folder, files, mxfp4):
     quantization = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
@@ -116,4 +138,3 @@ def write(folder, *, mxfp4=False):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(WORDS)}, "w0"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return tensors

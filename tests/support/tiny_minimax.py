@@ -127,11 +127,14 @@ def drafter():
     tensors = packed("embed_tokens", VOCAB, HIDDEN) | packed("lm_head", VOCAB, HIDDEN)
     tensors |= packed("fc", HIDDEN, 3 * HIDDEN) | _layer("layers.0", 2 * HIDDEN) | _mlp("layers.0.mlp")
     tensors |= _plain("layers.0.hidden_norm", HIDDEN) | _plain("norm", HIDDEN)
+    for source in range(3):
+        tensors |= _plain(f"fc_norm.{source}", HIDDEN)
     config = _SHAPE | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "dtype": "bfloat16",
         "num_hidden_layers": 1,
+        "fc_norm": True,
         "quantization_config": _quantization(),
     }
     return config, tensors

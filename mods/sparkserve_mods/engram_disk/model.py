@@ -1,11 +1,13 @@
 """DeepSeek-V4.1 built with disk-backed Engram layers, and the runner's hook that stages their rows."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 from vllm.models.deepseek_v41.common.mm_preprocess import image_sentinel_mask
 from vllm.models.deepseek_v41.nvidia import model as stock
@@ -17,6 +19,8 @@ from vllm.v1.worker.gpu.states import RequestState
 from sparkserve_mods.engram_disk.errors import EngramDiskError
 from sparkserve_mods.engram_disk.layers import DiskEngram, StagedTable, Stager
 from sparkserve_mods.engram_disk.store import configured_cache_size
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 class StagingModelState(DeepseekV41ModelState):
@@ -40,7 +44,13 @@ class StagingModelState(DeepseekV41ModelState):
             )
         else:
             hashes, _ = hasher.dummy_hashes(tokens)
-        self.model.engram_stager.stage(hashes)
+        try:
+            self.model.engram_stager.stage(hashes)
+        except EngramDiskError as problem:
+            # Above rank 0, vLLM logs an exception and takes the next call, while the other ranks wait for
+            # this one in a collective. An orderly exit could wait for them in turn. A dead worker is noticed.
+            logger.critical("%s", problem)
+            os._exit(1)
         return inputs
 
 

@@ -1,7 +1,8 @@
 """MiniMax-M3 sometimes ends its turn without `</mm:think>`. The stock parser then returns only reasoning.
 
 This one differs from it for such turns alone. A tool call in the open block is handed to the tool parser.
-Without one, the block's text is also the answer, since nothing marks where the thinking stopped.
+Without one, the block's text is also the answer, since nothing marks where the thinking stopped. A turn that
+the token limit cut short has neither: a call in it may have been only a thought.
 """
 
 import json
@@ -31,10 +32,11 @@ class RecoveringReasoningParser(MiniMaxM3ReasoningParser):
         self, model_output: str, request: ChatCompletionRequest | ResponsesRequest
     ) -> tuple[str | None, str | None]:
         reasoning, content = super().extract_reasoning(model_output, request)
-        if (block := self._open_block(model_output)) is None:
+        block = self._open_block(model_output)
+        if block is None or self._cut_short(block, request):
             return reasoning, content
         thought, call = _split_at_tool_call(block)
-        return thought or None, (content or "") + (call or self._answer(block, request)) or None
+        return thought or None, (content or "") + (call or _answer(block, request)) or None
 
     def extract_reasoning_streaming(
         self,
@@ -67,7 +69,9 @@ class RecoveringReasoningParser(MiniMaxM3ReasoningParser):
     ) -> str | None:
         """vLLM asks for this when a stream finishes while it is still reasoning."""
         block = self._open_block(text) or ""
-        return _split_at_tool_call(block)[1] or self._answer(block, request) or None
+        if self._cut_short(block, request):
+            return None
+        return _split_at_tool_call(block)[1] or _answer(block, request) or None
 
     def _visible_segments(self, text: str) -> tuple[str | None, str | None]:
         """Holds a tool call back while the block is open: if the block closes, it was only a thought."""
@@ -87,18 +91,22 @@ class RecoveringReasoningParser(MiniMaxM3ReasoningParser):
         block = block if opened else text
         return None if self.end_token in block else block
 
-    def _answer(self, block: str, request: ChatCompletionRequest | ResponsesRequest) -> str:
-        """Nothing if the token limit cut the thinking short: then there is no answer to recover."""
+    def _cut_short(self, block: str, request: ChatCompletionRequest | ResponsesRequest) -> bool:
+        """Did the request's token limit end the turn? vLLM does not tell a parser why it ended."""
         if isinstance(request, ResponsesRequest):
             limit = request.max_output_tokens
         else:
             limit = request.max_completion_tokens or request.max_tokens
+        if not limit or self._turn_ended:
+            return False
         # The opening marker may have been one of the tokens.
-        if limit and not self._turn_ended and len(self._encode_text(block)) + 1 >= limit * _NEARLY_ALL:
-            return ""
-        constraint = request.extract_structured_outputs()
-        wants_json = constraint is not None and (constraint.json is not None or constraint.json_object)
-        return (wants_json and _final_json(block)) or block.strip()
+        return len(self._encode_text(block)) + 1 >= limit * _NEARLY_ALL
+
+
+def _answer(block: str, request: ChatCompletionRequest | ResponsesRequest) -> str:
+    constraint = request.extract_structured_outputs()
+    wants_json = constraint is not None and (constraint.json is not None or constraint.json_object)
+    return (wants_json and _final_json(block)) or block.strip()
 
 
 def _split_at_tool_call(block: str) -> tuple[str, str]:

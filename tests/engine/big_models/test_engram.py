@@ -1,10 +1,13 @@
 import os
+from multiprocessing import get_context
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from benchmarks.engram_disk import evict, page_cache_bytes
+from sparkserve.container.weights.headers import read_tensors
 from sparkserve_mods.engram_disk.errors import EngramDiskError
 from tests.support import tiny_engram as tiny
 from tests.support.big_models import as_rank, configure, load, mods, same_bits
@@ -155,14 +158,90 @@ def test_rows_are_staged_before_the_forward_pass_which_reads_no_file(tmp_path):
     assert addresses == [engram.embed_tokens.weight.data_ptr() for engram in engrams(ours)]
 
 
-def test_a_short_read_fails_the_runners_step_with_the_files_name(tmp_path):
+def test_a_short_read_ends_a_worker_above_rank_0_with_the_files_name(tmp_path):
+    """Through vLLM's own dispatch, which would log an exception on this rank and carry on."""
+    from vllm.v1.executor.multiproc_executor import WorkerProc
+
     tiny.write(tmp_path)
-    config = engine_config(tmp_path, 2)
-    model = load_model(config, 1, on_disk=True)
-    model.language_model.model.engram_hash.swa_cache_module.kv_cache = torch.zeros(1)
-    os.truncate(tmp_path / "model-2.safetensors", 4096)
-    with pytest.raises(EngramDiskError, match=r"model-2\.safetensors at byte .*: short read"):
-        runner_step(config, model, torch.arange(8, dtype=torch.int32))
+    config, log = engine_config(tmp_path, 2), tmp_path / "worker.log"
+
+    def worker():
+        with log.open("w") as file:
+            os.dup2(file.fileno(), 1)
+        model = load_model(config, 1, on_disk=True)
+        model.language_model.model.engram_hash.swa_cache_module.kv_cache = torch.zeros(1)
+        os.truncate(tmp_path / "model-2.safetensors", 4096)
+        rank = SimpleNamespace(rank=1, worker=SimpleNamespace(execute_model=runner_step))
+        arguments = (config, model, torch.arange(8, dtype=torch.int32))
+        WorkerProc._execute_worker_rpc(rank, ("execute_model", arguments, {}, 0))
+
+    process = get_context("fork").Process(target=worker)
+    process.start()
+    process.join()
+    assert process.exitcode == 1
+    assert f"engram-disk: cannot read {tmp_path}/model-2.safetensors at byte" in log.read_text()
+
+
+def test_neither_the_model_nor_the_drafter_reads_the_tables_while_loading(tmp_path):
+    """Tables of 1 GB, as holes in their files. vLLM offers every tensor to both."""
+    with patch.dict(tiny.TEXT_CONFIG, engram_num_embeddings=(4_000_000, 4_000_001)):
+        tiny.write_hollow(tmp_path)
+    files = sorted(tmp_path.glob("*.safetensors"))
+    for path in files:
+        evict(path)
+    config = engine_config(tmp_path, 4)
+    load_model(config, 3, on_disk=True)
+    with mods("engram-disk"), as_rank(config, 3, 4):
+        drafter = load(config, config.speculative_config.draft_model_config)
+    assert "DSpark" in type(drafter).__name__
+    assert not [name for name, _ in drafter.named_modules() if "engram" in name]
+    assert sum(map(page_cache_bytes, files)) < 0.05 * sum(path.stat().st_size for path in files)
+
+
+def test_each_rank_finds_its_rows_in_tables_of_the_published_size(tmp_path):
+    """203 GB of holes. The bounds are those that others report for the real checkpoint on four ranks."""
+    from vllm.models.deepseek_v41.common.engram import EngramLayout
+
+    from sparkserve_mods.engram_disk.layers import StagedTable, Stager
+
+    bounds = [
+        (0, 96_000_564, 192_001_740, 288_003_654, 384_006_168),
+        (0, 96_003_054, 192_007_016, 288_011_564, 384_016_682),
+    ]
+    sizes = {"engram_num_embeddings": [ends[-1] for ends in bounds], "engram_vocab_size": 16_000_000}
+    with patch.dict(tiny.TEXT_CONFIG, sizes):
+        tiny.write_hollow(tmp_path)
+    config, stored = engine_config(tmp_path, 4), read_tensors(tmp_path)
+    layout = EngramLayout(config.model_config.hf_config)
+    for rank in range(4):
+        with as_rank(config, rank, 4):
+            tables = [StagedTable(layout, index, 1) for index in range(2)]
+        hashes, expected = torch.full((1, 2, tiny.HEADS), -1, dtype=torch.int32), []
+        for index, (layer, ends) in enumerate(zip(tiny.LAYERS, bounds, strict=True)):
+            assert tables[index].owned_rows == range(ends[rank], ends[rank + 1])
+            hashes[0, index, 6 * rank + 5] = last = ends[rank + 1] - 1
+            values = stored[f"layers.{layer}.engram.embed.weight"]
+            expected.append(bytes([1 + rank, layer]) * (tiny.DIM // 2))
+            with values.path.open("r+b") as file:
+                file.seek(values.offset + last * tiny.DIM)
+                file.write(expected[-1])
+        Stager(tables, tmp_path, 1 << 20).stage(hashes)
+        assert [table.weight.data.view(torch.uint8)[5].numpy().tobytes() for table in tables] == expected
+    for path in tmp_path.glob("*.safetensors"):
+        path.unlink()  # pytest keeps its last folders, and a backup might fill the holes.
+
+
+def test_vllm_picks_a_block_size_that_a_sparks_indexer_kernel_takes(tmp_path):
+    """The recipe names none. DeepGEMM's sm_120 kernel takes pages of 32 or 64 keys."""
+    from vllm.platforms import current_platform
+
+    tiny.write(tmp_path)
+    config = engine_config(tmp_path, 4)
+    load_model(config, 0, on_disk=True)
+    current_platform.update_block_size_for_backend(config)
+    layers = config.compilation_config.static_forward_context.values()
+    indexers = [layer for layer in layers if type(layer).__name__ == "DeepseekV4IndexerCache"]
+    assert sorted(config.cache_config.block_size // layer.compress_ratio for layer in indexers) == [32, 64]
 
 
 def test_loaders_that_would_read_the_tables_whole_are_refused(tmp_path):

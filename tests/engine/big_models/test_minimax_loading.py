@@ -120,7 +120,7 @@ def test_every_parameter_of_the_drafter_equals_its_source(tmp_path, ranks):
         for rank in range(ranks):
             with as_rank(config, rank, ranks):
                 drafter = load_drafter(config)
-            assert compare_every_parameter(drafter, tensors, rank, ranks, "model.") == 18
+            assert compare_every_parameter(drafter, tensors, rank, ranks, "model.") == 21
 
 
 def test_the_drafter_keeps_and_uses_its_own_embedding(tmp_path):

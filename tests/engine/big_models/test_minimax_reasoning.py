@@ -83,6 +83,13 @@ def test_thinking_cut_off_by_the_token_limit_is_no_answer(step):
 
 
 @STEPS
+@pytest.mark.parametrize("call", [f"{CALL} or perhaps", CALL[:60]], ids=["whole", "half"])
+def test_a_call_in_thinking_that_was_cut_off_is_neither_made_nor_shown(step, call):
+    text = f"I could say {call}"
+    assert reply(OURS, text, step, ending="", max_tokens=len(tokenizer().encode(text)))[1:] == ("", [])
+
+
+@STEPS
 def test_an_answer_ended_by_a_stop_string_is_given(step):
     assert reply(OURS, "It is 42", step, ending="", max_tokens=100)[1] == "It is 42"
 
