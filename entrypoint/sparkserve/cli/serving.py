@@ -5,10 +5,12 @@ import shlex
 import signal
 import sys
 import time
+from dataclasses import replace
 
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.container.supervisor.state import State, boot_logs, describe
 from sparkserve.host import launcher, servers
+from sparkserve.host.cluster import ranks
 from sparkserve.host.waiting import Started, await_answer, follow_log
 from sparkserve.plan.findings import Refusal
 from sparkserve.plan.launch import Launch, Plan
@@ -43,8 +45,8 @@ class _Progress:
 
 
 def serve(request: Request, plan: Plan, *, native: bool, detach: bool, as_json: bool) -> int:
+    plan, started = _start(request, plan, native)
     launch = plan.accepted()
-    started = launcher.start(launch, want_native=native, say=say)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
@@ -59,9 +61,23 @@ def serve(request: Request, plan: Plan, *, native: bool, detach: bool, as_json: 
         if detach or not started.fresh:
             say(f"\n{launch.name} carries on. `sparkserve stop {launch.name}` ends it.")
             return 130
-        servers.stop(servers.look_up(launch.name))
+        _, problems = ranks.stop_everywhere(launch.name)
+        if problems:
+            raise Refusal(*problems) from None
         say(f"\nStopped {launch.name}.")
         return 0
+
+
+def _start(request: Request, plan: Plan, native: bool) -> tuple[Plan, Started]:
+    launch = plan.accepted()
+    if len(launch.nodes) > 1:
+        from sparkserve.host.cluster.start import start
+
+        return start(request, launch, want_native=native, say=say)
+    started = launcher.start(launch, want_native=native, say=say)
+    _, problems = ranks.stop_workers(launch.name)  # of an earlier start on several nodes
+    print_findings(replace(problem, level="warning") for problem in problems)
+    return plan, started
 
 
 def _await(started: Started) -> State:
@@ -70,7 +86,12 @@ def _await(started: Started) -> State:
         state = await_answer(started, progress.show)
     except Refusal:
         progress.end()
-        say(f"The boot's log is kept: `sparkserve logs {started.folder.name}`")
+        server = servers.look_up(started.folder.name)
+        say(f"The boot's log is kept: `sparkserve logs {server.name}`")
+        if (roster := ranks.roster_of(server)) and (
+            first := ranks.first_failure(ranks.look_at(server, roster))
+        ):
+            raise Refusal(*first) from None
         raise
     progress.end()
     return state

@@ -1,11 +1,29 @@
-"""`sparkserve status`: what runs, and how it is doing."""
+"""`sparkserve status`: what runs, and how it is doing, on every node."""
 
 import argparse
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkserve.cli.output import print_findings, print_json, print_table, say
 from sparkserve.container.supervisor.state import describe
+from sparkserve.host.cluster.ranks import Rank, first_failure, look_at, roster_of
+from sparkserve.host.cluster.roster import Roster
+from sparkserve.host.cluster.ssh import on_all
 from sparkserve.host.servers import Server, find_server, list_servers
+from sparkserve.plan.findings import Finding, Refusal
+
+
+@dataclass(frozen=True)
+class _Entry:
+    server: Server
+    roster: Roster | None = None
+    ranks: tuple[Rank, ...] = ()
+
+    @property
+    def problems(self) -> list[Finding]:
+        """What kept a file from being read, or a node from being asked."""
+        unasked = [replace(rank.problem, level="warning") for rank in self.ranks if rank.problem]
+        return [*self.server.findings, *unasked]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,33 +33,75 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     if args.recipe:
-        shown = [find_server(args.recipe, running=False)]
+        entries = [_with_roster(find_server(args.recipe, running=False))]
     else:
-        shown = [
-            server for server in list_servers() if not (server.state and server.state.status == "stopped")
-        ]
+        entries = [entry for entry in map(_with_roster, list_servers()) if not _is_stopped(entry)]
+    shown = on_all(_with_ranks, entries)
     if args.json:
-        print_json([_as_json(server) for server in shown])
+        print_json([_as_json(entry) for entry in shown])
     elif not shown:
         say("Nothing is running.")
     else:
-        print_table(("Recipe", "Mode", "URL", "State"), [_cells(server) for server in shown])
-        for server in shown:
-            print_findings([*server.findings, *(server.state.findings if server.state else ())])
+        print_table(("Recipe", "Mode", "URL", "State"), [row for entry in shown for row in _rows(entry)])
+        for entry in shown:
+            print_findings([*entry.problems, *_findings(entry)])
     return 0
 
 
-def _cells(server: Server) -> tuple[str, ...]:
+def _with_roster(server: Server) -> _Entry:
+    try:
+        return _Entry(server, roster_of(server))
+    except Refusal as refusal:
+        damage = (replace(finding, level="warning") for finding in refusal.findings)
+        return _Entry(replace(server, findings=(*server.findings, *damage)))
+
+
+def _is_stopped(entry: _Entry) -> bool:
+    state = entry.server.state
+    return bool(state and state.status == "stopped") and not (entry.roster and entry.roster.unstopped)
+
+
+def _with_ranks(entry: _Entry) -> _Entry:
+    return replace(entry, ranks=tuple(look_at(entry.server, entry.roster))) if entry.roster else entry
+
+
+def _findings(entry: _Entry) -> list[Finding]:
+    own = entry.server.state.findings if entry.server.state else []
+    if not entry.ranks:
+        return own
+    # The workers' warnings have reached the head.
+    return [*(finding for finding in own if finding.level == "warning"), *first_failure(entry.ranks)]
+
+
+def _rows(entry: _Entry) -> list[tuple[str, ...]]:
+    server = entry.server
     url = f"{server.record.url}/v1" if server.record else "-"
-    return server.name, server.mode or "-", url, describe(server.state) if server.state else "unknown"
+    return [
+        (server.name, server.mode or "-", url, describe(server.state) if server.state else "unknown"),
+        *((f"  rank {rank.number}", "worker", rank.address, rank.summary) for rank in entry.ranks[1:]),
+    ]
 
 
-def _as_json(server: Server) -> dict[str, Any]:
-    return {
+def _as_json(entry: _Entry) -> dict[str, Any]:
+    server = entry.server
+    shown = {
         "recipe": server.name,
         "running": server.running,
         "mode": server.mode,
         "url": f"{server.record.url}/v1" if server.record else None,
         "state": server.state.as_json() if server.state else None,
-        "findings": [finding.as_json() for finding in server.findings],
+        "findings": [finding.as_json() for finding in entry.problems],
     }
+    if not entry.roster:
+        return shown
+    nodes = [
+        {
+            "rank": rank.number,
+            "address": rank.address,
+            "reachable": rank.problem is None,
+            "state": rank.state.as_json() if rank.state else None,
+        }
+        for rank in entry.ranks
+    ]
+    failure = [finding.as_json() for finding in first_failure(entry.ranks)]
+    return shown | {"layout": entry.roster.layout, "nodes": nodes, "first_failure": failure}

@@ -1,11 +1,12 @@
-"""`sparkserve stop`: stop one recipe, or all. The logs stay."""
+"""`sparkserve stop`: stop one recipe, or all, on every node. The logs stay."""
 
 import argparse
 
 from sparkserve.cli.output import print_findings, say
 from sparkserve.host import servers
+from sparkserve.host.cluster.ranks import stop_everywhere
+from sparkserve.host.cluster.roster import rostered
 from sparkserve.plan.catalogue import recipe_name
-from sparkserve.plan.findings import Refusal
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,16 +14,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    chosen = [servers.look_up(recipe_name(args.recipe))] if args.recipe else servers.list_servers()
-    stopped = failed = False
-    for server in chosen:
-        try:
-            if servers.stop(server):
-                print(f"Stopped {server.name}.", flush=True)
-                stopped = True
-        except Refusal as refusal:  # the others are still stopped
-            print_findings(refusal.findings)
-            failed = True
-    if not (stopped or failed):
+    if args.recipe:
+        names = [recipe_name(args.recipe)]
+    else:
+        names = sorted({*(server.name for server in servers.list_servers()), *rostered()})
+    anything = failed = False
+    for name in names:
+        stopped, problems = stop_everywhere(name)
+        if stopped:
+            print(f"Stopped {name}{' where it could be reached' if problems else ''}.", flush=True)
+        print_findings(problems)
+        anything, failed = anything or stopped, failed or bool(problems)
+    if not (anything or failed):
         say(f"{args.recipe} is not running." if args.recipe else "Nothing is running.")
     return int(failed)

@@ -1,5 +1,6 @@
 """The servers of this machine, however they were started: find them and stop them."""
 
+import fcntl
 import os
 import signal
 import time
@@ -19,6 +20,7 @@ from sparkserve.plan.findings import Finding, Refusal, nearest, refuse, warning
 from sparkserve.plan.paths import state_root
 
 RECIPE_LABEL = "sparkserve.recipe"
+START_LOCK = "start.lock"
 _STOP_PATIENCE = 60
 
 T = TypeVar("T")
@@ -80,6 +82,16 @@ def find_server(name: str | None = None, *, running: bool = True) -> Server:
     raise refuse(
         "not-running", message, f"Did you mean {guess}?" if guess else "Start one: ./run-recipe.sh NAME -d"
     )
+
+
+def is_starting(name: str) -> bool:
+    """Whether a launcher is at work on this recipe."""
+    with (state_root() / name / START_LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def containers(name: str) -> list[str]:

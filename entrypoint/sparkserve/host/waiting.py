@@ -9,7 +9,7 @@ from sparkserve.container.supervisor.state import State, boot_logs, is_supervise
 from sparkserve.plan.findings import Refusal, refuse
 
 _POLL = 0.25
-_SUPERVISOR_PATIENCE = 180
+SUPERVISOR_PATIENCE = 180
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Started:
 
 def await_supervisor(started: Started, last_words: Callable[[], str | None]) -> None:
     """`last_words` gives the entrypoint's output once it has ended, and None until then."""
-    deadline = time.monotonic() + _SUPERVISOR_PATIENCE
+    deadline = time.monotonic() + SUPERVISOR_PATIENCE
     while _own_state(started) is None:
         if (words := last_words()) is not None and _own_state(started) is None:
             message = f"the entrypoint ended before it started vLLM:\n{words.strip()}"
             raise refuse("entrypoint-failed", message, "Remove the cause above, then start again.")
         if time.monotonic() > deadline:
-            message = f"the entrypoint has written nothing to {started.folder} in {_SUPERVISOR_PATIENCE} s"
+            message = f"the entrypoint has written nothing to {started.folder} in {SUPERVISOR_PATIENCE} s"
             raise refuse("entrypoint-silent", message, "Look at `docker ps` and `docker logs`.")
         time.sleep(_POLL)
 

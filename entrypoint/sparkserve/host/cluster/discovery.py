@@ -1,0 +1,201 @@
+"""Find the nodes at the other ends of the RDMA cables, with one multicast ping on each link and no sweep."""
+
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sparkserve.host.cluster import links
+from sparkserve.host.cluster.links import Links
+from sparkserve.host.cluster.ssh import Node, client_settings, on_each, section, sections
+from sparkserve.host.cluster.topology import Topology, cable_order, derive
+from sparkserve.plan.findings import Finding, Refusal, error, refuse, warning
+
+MAX_NEIGHBOURS = 32
+
+_HERE = Node("this machine", "localhost", local=True)
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    interface: str
+    link_local: str
+    ipv4: str | None
+    """Known only if the two have talked over IPv4 lately."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    nodes: tuple[str, ...]
+    """This machine first."""
+    topology: Topology
+    findings: tuple[Finding, ...]
+
+
+def propose(user: str | None = None) -> Proposal:
+    own = _links_of(_HERE)
+    if not _active(own):
+        found = ", ".join(device.name for device in own.devices)
+        message = (
+            f"no RDMA link of this machine is up: {found}" if found else "this machine has no RDMA device"
+        )
+        raise refuse("link-down", message, "Connect the QSFP cables, or list the nodes with -n HEAD,WORKER.")
+    findings: list[Finding] = []
+    with tempfile.TemporaryDirectory() as folder:
+        peers = _explore(own, user, _trusting_options(Path(folder)), findings)
+    if not peers:
+        message = f"no node that SSH can enter answers on {', '.join(_active(own))}"
+        fix = "Check that the other nodes are on and that their links have IPv6 link-local addresses."
+        raise Refusal(*findings, error("no-neighbours", message, fix))
+    machines = {str(number): each for number, each in enumerate([own, *peers])}
+    ordered = [machines[key] for key in cable_order(machines)]
+    names = _names(ordered, user, findings)
+    topology = derive(dict(zip(names, ordered, strict=True)), rdma=True)
+    # The list is worth keeping even while a link needs mending.
+    findings += [replace(finding, level="warning") for finding in topology.findings]
+    return Proposal(tuple(names), topology, tuple(findings))
+
+
+def _links_of(node: Node) -> Links:
+    return replace(links.parse_links(sections(node.run(links.script()))), connection=None)
+
+
+def _active(own: Links) -> list[str]:
+    return [device.interface for device in own.devices if device.active and device.interface]
+
+
+def _link_locals(machines: Sequence[Links]) -> set[str]:
+    return {
+        address
+        for each in machines
+        for name in _active(each)
+        if name in each.interfaces
+        for address in each.interfaces[name].link_local
+    }
+
+
+def _explore(own: Links, user: str | None, options: tuple[str, ...], findings: list[Finding]) -> list[Links]:
+    """The neighbours, and in a ring theirs, which are entered through them."""
+    machines, tried = [own], set()
+    waiting = [(_HERE, own)]
+    while waiting and len(machines) <= MAX_NEIGHBOURS:
+        via, at = waiting.pop(0)
+        neighbours = [
+            each for each in neighbours_of(via, at) if each.link_local not in _link_locals(machines) | tried
+        ]
+        tried |= {each.link_local for each in neighbours}
+        if len(neighbours) > MAX_NEIGHBOURS:
+            message = f"{len(neighbours)} machines answer on the RDMA links of {via.address}"
+            raise refuse("too-many-neighbours", message, "Choose yours with -n HEAD,WORKER or CLUSTER_NODES.")
+        nodes = [_way_to(each, via, user, options) for each in neighbours]
+        for node, found in zip(nodes, on_each(_links_of, nodes), strict=True):
+            if isinstance(found, Refusal):
+                cause = found.findings[0]
+                findings.append(warning(cause.code, f"a neighbour is left out: {cause.message}", cause.fix))
+            elif not _link_locals([found]) & _link_locals(
+                machines
+            ):  # a Spark answers on both twins of a port
+                machines.append(found)
+                if _leads_further(found, own):
+                    waiting.append((node, found))
+    return machines[1:]
+
+
+def _leads_further(peer: Links, own: Links) -> bool:
+    """Whether it has a link that is not one of ours."""
+    ours = {address.network for each in own.interfaces.values() for address in each.addresses}
+    theirs = (peer.interfaces[name].addresses for name in _active(peer) if name in peer.interfaces)
+    return any(addresses and not ours & {each.network for each in addresses} for addresses in theirs)
+
+
+def neighbours_of(node: Node, own: Links) -> list[Neighbour]:
+    interfaces = _active(own)
+    # With a pause longer than its deadline, ping sends one packet and then listens to every answer.
+    pings = [f"ping -6 -n -i 5 -w 2 {shlex.quote(f'ff02::1%{name}')} 2>/dev/null &" for name in interfaces]
+    missing = "command -v ping >/dev/null || { echo 'ping is not installed' >&2; exit 1; }"
+    script = [missing, section("answers"), *pings, "wait", section("table"), "ip neighbour show"]
+    return list(parse_neighbours(sections(node.run("\n".join(script))), interfaces))
+
+
+def parse_neighbours(output: Mapping[str, str], interfaces: Sequence[str]) -> Iterator[Neighbour]:
+    table = re.findall(r"^(\S+) dev (\S+) lladdr (\S+)", output["table"], re.MULTILINE)
+    ipv4 = {(name, mac): address for address, name, mac in table if ":" not in address}
+    macs = {(address, name): mac for address, name, mac in table if address.startswith("fe80:")}
+    # One that knows our hardware address already answers without entering our table.
+    answered = re.findall(r"from (fe80:[\da-f:]+)%(\S+): ", output["answers"])
+    for address, name in sorted({*macs, *answered}):
+        if name in interfaces:
+            yield Neighbour(name, address, ipv4.get((name, macs.get((address, name)))))
+
+
+def _way_to(neighbour: Neighbour, via: Node, user: str | None, options: tuple[str, ...]) -> Node:
+    host = f"{neighbour.link_local}%{neighbour.interface}"
+    address = f"{neighbour.ipv4} ({host})" if neighbour.ipv4 else host
+    if via.local:
+        return Node(address, host, user, options=options)
+    jump = shlex.join(via.ssh("-W", f"[{host}]:PORT")).replace("%", "%%").replace("]:PORT", "]:%p", 1)
+    return Node(f"{address} behind {via.address}", host, user, options=(*options, f"-oProxyCommand={jump}"))
+
+
+def _trusting_options(folder: Path) -> tuple[str, ...]:
+    """known_hosts rarely holds a link-local address, so accept a key that it holds under any name."""
+    settings = client_settings("localhost")
+    keys = []
+    for (
+        name
+    ) in f"{settings.get('userknownhostsfile', '')} {settings.get('globalknownhostsfile', '')}".split():
+        if (file := Path(name).expanduser()).is_file():
+            for line in file.read_text(errors="replace").splitlines():
+                match line.split():
+                    case ["@revoked", _, kind, key, *_]:
+                        keys.append(f"@revoked * {kind} {key}\n")
+                    case [hosts, kind, key, *_] if not hosts.startswith(("#", "@")):
+                        keys.append(f"* {kind} {key}\n")
+    (known := folder / "known_hosts").write_text("".join(keys))
+    return (f'-oUserKnownHostsFile="{known}"', "-oUpdateHostKeys=no", "-oCheckHostIP=no")
+
+
+def _names(machines: Sequence[Links], user: str | None, findings: list[Finding]) -> list[str]:
+    """For each machine the first of its addresses that plain `ssh` accepts. The fast links come first."""
+    own, *peers = machines
+    names = [_candidates(own, peers[0])[0]]
+    for peer, chosen in zip(peers, on_each(lambda peer: _name(peer, own, user), peers), strict=True):
+        if isinstance(chosen, Refusal):
+            findings += [replace(finding, level="warning") for finding in chosen.findings]
+            chosen = _login(user, _candidates(peer, own)[0])
+        names.append(chosen)
+    return names
+
+
+def _name(peer: Links, own: Links, user: str | None) -> str:
+    problems = []
+    for name in (_login(user, candidate) for candidate in _candidates(peer, own)):
+        try:
+            if _link_locals([_links_of(Node.parse(name))]) == _link_locals([peer]):
+                return name
+            problems.append(
+                error("node-other", f"{name} leads to another machine", "Give each its own address.")
+            )
+        except Refusal as refusal:
+            problems += refusal.findings
+    raise Refusal(problems[0])
+
+
+def _candidates(machine: Links, other: Links) -> list[str]:
+    """The addresses of `machine` that `other` can reach without a router, and last its name."""
+    near = {address.network for each in other.interfaces.values() if each.up for address in each.addresses}
+    fast = [machine.interfaces[name] for name in _active(machine) if name in machine.interfaces]
+    addresses = (
+        str(address.ip)
+        for each in (*fast, *sorted(machine.interfaces.values(), key=lambda each: each.wireless))
+        for address in each.addresses
+        if each.up and address.network in near
+    )
+    named = [machine.hostname] if re.fullmatch(r"\w[\w.-]*", machine.hostname, re.ASCII) else []
+    return [*(address for address in dict.fromkeys(addresses) if address not in other.addresses), *named]
+
+
+def _login(user: str | None, host: str) -> str:
+    return f"{user}@{host}" if user else host
