@@ -21,7 +21,7 @@ def execute(args: argparse.Namespace) -> int:
         order, nodes = validation.order, []
         if order is not None:
             env = {name: validation.env[name] for name in order.variables}
-            nodes.append(NodePlan(order.rank, "", order.argv, env).as_json())
+            nodes.append(NodePlan(order.rank, "", order.argv, env, order.command).as_json())
         findings = [finding.as_json() for finding in validation.findings]
         print_json({"recipe": validation.name, "nodes": nodes, "findings": findings})
         return 0 if validation.ok else 1

@@ -2,64 +2,113 @@
 
 import argparse
 import shlex
-from collections.abc import Sequence
+import sys
 from dataclasses import replace
 
-from sparkserve.cli.options import add_setting_option, add_settings_options, request_from
-from sparkserve.cli.output import print_findings, print_json
+from sparkserve.cli.output import print_findings, print_json, say
+from sparkserve.cli.run_options import configure as configure
+from sparkserve.cli.run_options import parse as parse
+from sparkserve.cli.run_options import request_of
+from sparkserve.plan.entries import shown
+from sparkserve.plan.findings import has_errors
 from sparkserve.plan.launch import Plan
+from sparkserve.plan.paths import working_folder
 from sparkserve.plan.planner import make_plan
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [RECIPE] [options] [-- VLLM_ARGS]"
-    parser.add_argument(
-        "recipe", nargs="?", metavar="RECIPE", help="a name or a path (default: RECIPE in .env)"
-    )
-    parser.add_argument(
-        "--solo", action="store_true", help="use this machine alone, whatever CLUSTER_NODES says"
-    )
-    parser.add_argument("-d", "--daemon", action="store_true", help="return once the model answers")
-    parser.add_argument("--dry-run", action="store_true", help="check and print what would run")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument(
-        "--native", action="store_true", help="run in a venv made from the lock, without Docker"
-    )
-    add_settings_options(parser)
-    add_setting_option(parser, "PORT", "--port", metavar="N")
-    add_setting_option(parser, "CLUSTER_NODES", "-n", "--nodes", metavar="HEAD,WORKER")
-
-
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    split = argv.index("--") if "--" in argv else len(argv)
-    args = parser.parse_args(argv[:split])
-    args.passthrough = argv[split + 1 :]
-    return args
+from sparkserve.plan.request import Request, read_entries
 
 
 def execute(args: argparse.Namespace) -> int:
-    request = replace(request_from(args, args.recipe, args.passthrough), solo=args.solo)
+    if args.list:
+        from sparkserve.cli import list as catalogue
+
+        return catalogue.execute(args)
+    if args.discover and (status := _discover(args)):
+        return status
+    if args.show_env and (status := _show_env(args)):
+        return status
+    if (args.discover or args.show_env) and args.recipe is None:
+        return 0
+
+    request = request_of(args)
+    only_fetching = args.build_only or args.download_only
+    # A start does not trust what an earlier one saw: the tag or a mod may have changed since.
+    request = replace(request, image="remembered" if args.dry_run else "unseen")
+    if args.native:
+        request = replace(request, image="no-docker")
+    if only_fetching and not args.solo:
+        request = replace(request, assume_nodes=True)
     plan = make_plan(request)
     if args.dry_run or not plan.ok:
-        if args.json:
-            print_json(plan.as_json())
-        elif args.dry_run:
-            _print_commands(plan)
-        if not (args.json and args.dry_run):
-            print_findings(plan.findings)
-        return 0 if plan.ok else 1
+        return _report(plan, args)
+    return _fetch_and_serve(request, plan, args)
 
-    from sparkserve.cli.serving import serve  # a dry run does not pay for these imports
 
+def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> int:
+    from sparkserve.host import launcher  # a dry run does not pay for these imports
+
+    only_fetching, afresh = args.build_only or args.download_only, args.force_build
+    if plan.accepted().recipe.needs_container and (args.build_only or not args.download_only):
+        request = launcher.look_at_image(
+            request, plan.accepted(), starting=not only_fetching, afresh=afresh, say=say
+        )
+        if not (plan := make_plan(request)).ok:
+            return _report(plan, args)
+        afresh = afresh and not plan.accepted().recipe.needs_container
+    launch, result = plan.accepted(), plan.as_json()
     print_findings(plan.findings)
+    if args.build_only or afresh:
+        result["image"] = launcher.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
+    if args.download_only or args.force_download:
+        launcher.download(launch, say, afresh=args.force_download)
+    if only_fetching:
+        say(f"{launch.name} is prepared on this machine. A start copies what other nodes lack.")
+        if args.json:
+            print_json(result)
+        elif args.build_only:
+            print(result["image"], flush=True)
+        return 0
+
+    from sparkserve.cli.serving import serve
+
     return serve(request, plan, native=args.native, detach=args.daemon, as_json=args.json)
+
+
+def _report(plan: Plan, args: argparse.Namespace) -> int:
+    if args.json:
+        print_json(plan.as_json())
+    elif args.dry_run:
+        _print_commands(plan)
+    if not (args.json and args.dry_run):
+        print_findings(plan.findings)
+    return 0 if plan.ok else 1
+
+
+def _discover(args: argparse.Namespace) -> int:
+    if args.dry_run:
+        say("--discover is left out: a dry run opens no connection.")
+        return 0
+    from sparkserve.cli.discover import discover
+
+    return discover(args.config or working_folder() / ".env") or 0
+
+
+def _show_env(args: argparse.Namespace) -> int:
+    entries, findings = read_entries(working_folder(), args.config)
+    for entry in entries:
+        line = f"{entry.name}={shown(entry.name, entry.value)}"
+        print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
+    if not entries:
+        say(f"{args.config or working_folder() / '.env'} sets nothing.")
+    if args.recipe is None:  # otherwise the plan reports them
+        print_findings(findings)
+    return int(args.recipe is None and has_errors(findings))
 
 
 def _print_commands(plan: Plan) -> None:
     for node in plan.launch.nodes if plan.launch else ():
-        shown = node.as_json()
-        lines = [f"{name}={shlex.quote(value)}" for name, value in shown["env"].items()]
-        for position, word in enumerate(shown["argv"]):
+        printable = node.as_json()
+        lines = [f"{name}={shlex.quote(value)}" for name, value in printable["env"].items()]
+        for position, word in enumerate(printable["argv"]):
             if position == 0 or word.startswith("--"):
                 lines.append("  " * bool(position) + shlex.quote(word))
             else:

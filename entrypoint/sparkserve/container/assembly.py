@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from sparkserve.container import user
+from sparkserve.container import other_image, user
 from sparkserve.container.caches import cache_variables
 from sparkserve.container.driver import check_driver
 from sparkserve.container.order import Order
@@ -20,18 +20,20 @@ from sparkserve.plan.launch import NodePlan, flag_value
 def make_job(
     order: Order, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Callable[[str], None]
 ) -> Job:
-
     stamp = read_stamp()
     say(f"Starting {order.name}. Fingerprint: {stamp.fingerprint}")
     env = {name: value for name, value in given.items() if name not in ("API_KEY", "EXTRA_VLLM_ARGS")}
     env |= cache_variables(compile_cache, stamp.cache_key, env)
-    if order.recipe.device == "gpu":
+    image = order.recipe.image
+    if image:  # whose vLLM has its own demands on the driver
+        env |= other_image.engine_variables(order.recipe, env)
+    elif order.recipe.device == "gpu":
         driver = check_driver(env)
         if has_errors(driver.findings):
             raise Refusal(*driver.findings)
         say("\n".join([driver.summary, *map(str, driver.findings)]))
         env |= driver.env
-    argv = pinned(order, env)
+    argv = list(order.command) or pinned(order, env)
     shown = NodePlan(order.rank, "", tuple(argv), {name: given[name] for name in order.variables}).as_json()
 
     def before_boot(report: Report) -> dict[str, str]:
@@ -44,14 +46,14 @@ def make_job(
             env=shown["env"],
             recipe=order.recipe,
             fingerprint=stamp.fingerprint,
-            versions=engine_versions(),
+            versions=other_image.versions_of(engine_versions()) if image else engine_versions(),
         )
         write_record(folder, record)
-        weights, commit = prepare(order, env, report)
+        folders, commit = prepare(order, env, report)
         write_record(folder, record.model_copy(update={"model_commit": commit}))
         report(f"Running: {shlex.join(shown['argv'])}")
         offline = {"HF_HUB_OFFLINE": "1"} if needs_only_our_downloads(order) else {}
-        return {"SPARKSERVE_WEIGHTS": str(weights), **offline}
+        return {**{name: str(path) for name, path in folders.items()}, **offline}
 
     return Job(
         recipe=order.name,

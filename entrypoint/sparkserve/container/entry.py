@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparkserve.container import user
 from sparkserve.container.order import ORDER_VARIABLE, Order
+from sparkserve.container.other_image import keeping_file_access
 from sparkserve.container.stamp import check_versions
 from sparkserve.plan import environment
 from sparkserve.plan.entries import secrets_of
@@ -29,12 +30,17 @@ class Validation:
 
 def settle_in() -> Path:
     """Become the user, and return the folder for compile caches."""
-    return user.become_user() if user.in_our_container() else cache_root() / "compile"
+    if not user.in_our_container():
+        return cache_root() / "compile"
+    with keeping_file_access():
+        return user.become_user()
 
 
 def validate(reference: str | None) -> Validation:
     """The launcher sends a plan that it has checked. Under plain Compose the plan is made here."""
     validation = _from_launcher() if ORDER_VARIABLE in os.environ else _from_settings(reference)
+    if validation.order and validation.order.recipe.image:
+        return validation  # the lock says nothing about another image
     return replace(validation, findings=[*validation.findings, *check_versions(validation.env)])
 
 
@@ -55,11 +61,21 @@ def _from_settings(reference: str | None) -> Validation:
     from sparkserve.plan.request import read_request
 
     folder = user.PROJECT if user.in_our_container() else Path.cwd()
-    plan = make_plan(replace(read_request(reference, os.environ, folder=folder), solo=True))
+    request = read_request(reference, os.environ, folder=folder)
+    if user.in_our_container():
+        request = replace(request, findings=list(map(_for_compose, request.findings)))
+    plan = make_plan(replace(request, solo=True, image="no-docker"))
     if plan.launch is None:
         return Validation(plan.name, None, os.environ, plan.findings)
     node = plan.launch.nodes[0]
     return Validation(plan.name, Order.of(plan.launch, node), {**os.environ, **node.env}, plan.findings)
+
+
+def _for_compose(finding: Finding) -> Finding:
+    if finding.code != "unknown-recipe":
+        return finding
+    where = "Plain Compose sees only files under the folder of compose.yaml, by a relative path."
+    return replace(finding, fix=f"{finding.fix} {where}")
 
 
 def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Callable[[str], None]) -> int:

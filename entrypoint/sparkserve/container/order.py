@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.findings import refuse
 from sparkserve.plan.launch import Launch, NodePlan
 from sparkserve.plan.recipe import Recipe
@@ -26,6 +27,7 @@ class Order(BaseModel):
     recipe: Recipe
     supervision: Supervision
     argv: tuple[str, ...]
+    command: tuple[str, ...] = ()
     variables: tuple[str, ...]
     """The names of the plan's variables."""
     host: str
@@ -35,6 +37,8 @@ class Order(BaseModel):
     nodes: tuple[str, ...]
     allow_empty: str | None
     launch_id: str
+    surroundings: str = ""
+    """A hash of the image and the container's options, where they are not the usual ones."""
 
     @classmethod
     def of(cls, launch: Launch, node: NodePlan, launch_id: str = "") -> "Order":
@@ -43,14 +47,16 @@ class Order(BaseModel):
             recipe=launch.recipe,
             supervision=launch.supervision,
             argv=node.argv,
+            command=node.command,
             variables=tuple(node.env),
-            host=launch.host,
-            port=launch.port,
+            host=launch.listen[0],
+            port=launch.listen[1],
             url=launch.url,
             rank=node.rank,
             nodes=tuple(other.address for other in launch.nodes),
             allow_empty=launch.settings.ALLOW_EMPTY_ENV,
             launch_id=launch_id,
+            surroundings=_surroundings(launch),
         )
 
     @classmethod
@@ -77,8 +83,21 @@ class Order(BaseModel):
         """Equal for two starts of the same server. How the weights are downloaded plays no part."""
         download = ("HF_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
         engine = {name: env.get(name) for name in self.variables if not name.upper().startswith(download)}
-        parts = [self.argv, engine, self.supervision.model_dump(), self.nodes]
+        parts = [
+            self.argv,
+            engine,
+            self.supervision.model_dump(),
+            self.nodes,
+            self.command,
+            self.surroundings,
+        ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _surroundings(launch: Launch) -> str:
+    if launch.engine_id is None and launch.container == ContainerOptions():
+        return ""
+    return hashlib.sha256(repr((launch.engine_id, launch.container)).encode()).hexdigest()[:16]
 
 
 def order_environment(launch: Launch, node: NodePlan, launch_id: str) -> dict[str, str]:

@@ -5,7 +5,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from sparkserve.container import user
 from sparkserve.container.order import Order
+from sparkserve.container.other_image import EUGRS_HF_HOME
 from sparkserve.container.warmup import warm_up
 from sparkserve.container.weights.ensure import cached_snapshot, ensure_weights
 from sparkserve.container.weights.pagecache import release_pages
@@ -18,6 +20,9 @@ from sparkserve.plan.launch import flag_value
 from sparkserve.plan.mods import known_mods
 from sparkserve.plan.pitfalls import provided
 
+_MODEL, _DRAFTER = "SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS"
+_REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
+
 Report = Callable[[str | Finding], None]
 
 
@@ -29,16 +34,19 @@ def _source(weights: recipes.Weights, revision: str | None = None) -> Weights:
 def weights_of(recipe: recipes.Recipe, argv: Sequence[str] = ()) -> list[Weights]:
     """What must be downloaded. A planned `argv` may name a local folder or another revision for the model."""
     local = (argv[2] if argv else recipe.model.repo).startswith("/")
-    wanted = [] if local else [_source(recipe.model, flag_value(argv, "--revision"))]
-    if recipe.drafter and not recipe.drafter.repo.startswith("/"):
+    wanted = (
+        [] if local or not recipe.model.download else [_source(recipe.model, flag_value(argv, "--revision"))]
+    )
+    if recipe.drafter and recipe.drafter.download and not recipe.drafter.repo.startswith("/"):
         wanted.append(_source(recipe.drafter))
     return wanted
 
 
 def needs_only_our_downloads(order: Order) -> bool:
     """False when a flag names a repository that the recipe does not, which vLLM must then fetch itself."""
-    named = [flag_value(order.argv, flag) for flag in ("--tokenizer", "--hf-config-path", "--spec-model")]
-    named.append(str(_json_flag(order.argv, "--speculative-config").get("model") or ""))
+    named = [order.argv[2], *(flag_value(order.argv, flag) for flag in _REPOSITORY_FLAGS)]
+    draft = str(_json_flag(order.argv, "--speculative-config").get("model") or "")
+    named.append(draft if "/" in draft else None)  # `ngram` and `mtp` are methods
     ours = {weights.repo for weights in weights_of(order.recipe, order.argv)}
     return "--lora-modules" not in order.argv and all(
         name in ours or name[0] == "/" for name in named if name
@@ -51,6 +59,9 @@ def pinned(order: Order, env: Mapping[str, str]) -> list[str]:
     Before that download nothing is recorded, and vLLM finds the same commit under the cache's `refs/`.
     """
     argv = list(order.argv)
+    if "--served-model-name" not in argv:
+        # Offline, vLLM swaps the repository for its folder, which would then label the metrics.
+        argv += ["--served-model-name", argv[2]]
     for weights in weights_of(order.recipe, argv):
         if (snapshot := cached_snapshot(weights, env)) is None or snapshot.commit == weights.revision:
             continue
@@ -61,44 +72,52 @@ def pinned(order: Order, env: Mapping[str, str]) -> list[str]:
     return argv
 
 
-def prepare(order: Order, env: Mapping[str, str], report: Report) -> tuple[Path, str | None]:
-    """Returns the model's folder, and its commit if it came from the Hub."""
-    folder, commit = Path(order.argv[2]), None
+def prepare(order: Order, env: Mapping[str, str], report: Report) -> tuple[dict[str, Path], str | None]:
+    """Returns the weights' folders by the variables that name them, and the model's commit if it is known."""
+    model, commit, folders = order.argv[2], None, {}
+    if model.startswith("/"):
+        folders[_MODEL] = Path(model.replace(EUGRS_HF_HOME, str(user.HF_HOME), user.in_our_container()))
     for weights in weights_of(order.recipe, order.argv):
         snapshot = ensure_weights(weights, env, report=report)
         _raise_or_report(snapshot.findings, report)
-        if weights.repo == order.argv[2]:
-            folder, commit = snapshot.folder, snapshot.commit
+        if weights.repo == model:
+            folders[_MODEL], commit = snapshot.folder, snapshot.commit
         else:
+            folders[_DRAFTER] = snapshot.folder
             _raise_or_report(check_checkpoint(snapshot.folder), report)
-    _raise_or_report(_check(order, folder), report)
+    if (folder := folders.get(_MODEL)) and not folder.is_file():  # a file is one GGUF
+        _raise_or_report(_check(order, folder), report)
+        if order.recipe.device == "gpu":
+            release_pages(folder)  # verifying has just filled the page cache, which competes with the GPU
     if order.recipe.device == "gpu":
-        release_pages(folder)  # verifying has just filled the page cache, which competes with the GPU
         _raise_or_report(warm_up(order.recipe.warmup, env), report)
-    return folder, commit
+    return folders, commit
 
 
 def _check(order: Order, folder: Path) -> list[Finding]:
     mods = [known_mods()[name] for name in order.recipe.mods]
     quantization = locked_table().spellings["--quantization"]
+    known = [*quantization.names, *provided(mods, quantization.name)]
     return check_checkpoint(
         folder,
-        quantizations=[*quantization.names, *provided(mods, quantization.name)],
+        quantizations=None if order.recipe.needs_container else known,
         quantization=flag_value(order.argv, quantization.name),
         hf_overrides=_json_flag(order.argv, "--hf-overrides"),
-        budget=_budget(order),
+        budget=memory_budget(order.recipe, order.argv, len(order.nodes)),
         mods=mods,
     )
 
 
-def _budget(order: Order) -> int | None:
+def memory_budget(recipe: recipes.Recipe, argv: Sequence[str], nodes: int) -> int | None:
     """The bytes of checkpoint that the nodes can take: their memory share, plus what mods leave on disk."""
-    share = flag_value(order.argv, "--gpu-memory-utilization")
-    if order.recipe.device == "cpu" or share is None:
+    share = flag_value(argv, "--gpu-memory-utilization")
+    # A patched vLLM may keep Engram tables on disk in its own way.
+    unknown = recipe.needs_container and (nodes > 1 or "--engram-config" in argv)
+    if recipe.device == "cpu" or share is None or unknown:
         return None
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    on_disk = sum(gb for mod, gb in order.recipe.model.on_disk_gb.items() if mod in order.recipe.mods)
-    return round(float(share) * memory * len(order.nodes) + on_disk * 1e9)
+    on_disk = sum(gb for mod, gb in recipe.model.on_disk_gb.items() if mod in recipe.mods)
+    return round(float(share) * memory * nodes + on_disk * 1e9)
 
 
 def _json_flag(argv: Sequence[str], name: str) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Start one node's container: `compose.yaml`, with an override that carries the plan."""
 
+import hashlib
 import os
 import re
 import subprocess
@@ -12,11 +13,16 @@ import yaml
 
 from sparkserve.container import user
 from sparkserve.container.order import order_environment
+from sparkserve.container.other_image import LAYER_PYTHON
 from sparkserve.container.weights.source import hf_home, hub_cache
+from sparkserve.host.mounts import flag_files as flag_files
+from sparkserve.host.mounts import model_folder, mounts
 from sparkserve.host.servers import RECIPE_LABEL
+from sparkserve.image.tags import require_image
+from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.entries import redact, secrets_of
 from sparkserve.plan.findings import Finding, error, refuse
-from sparkserve.plan.launch import Launch, NodePlan, flag_value
+from sparkserve.plan.launch import Launch, NodePlan
 from sparkserve.plan.paths import project_root, state_root, working_folder
 from sparkserve.plan.planner import GENERAL_SETTINGS
 from sparkserve.plan.settings import FLAG_SETTINGS
@@ -25,10 +31,6 @@ OLDEST_COMPOSE = (2, 30)  # for `gpus` and `post_start`
 COMPILE_VOLUME = "sparkserve-compile-cache"
 
 _SERVICES = {"gpu": "vllm", "cpu": "demo"}
-_FILE_FLAGS = (
-    *("--chat-template", "--tool-parser-plugin", "--reasoning-parser-plugin"),
-    *("--ssl-keyfile", "--ssl-certfile", "--ssl-ca-certs"),
-)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Site:
     """None for this machine's own."""
     service: Mapping[str, Any] = field(default_factory=dict)
     """More keys for the service, such as this machine's RDMA devices."""
+    files: Mapping[Path, Path] = field(default_factory=dict)
+    """Where this machine has its copies of the head's `flag_files`."""
 
     @classmethod
     def local(cls, env: Mapping[str, str]) -> "Site":
@@ -74,8 +78,9 @@ def why_no_container() -> Finding | None:
     return None
 
 
-def project_name(recipe: str) -> str:
-    return "sparkserve-" + recipe.lower().replace(".", "_")
+def project_name(recipe: str, state: Path) -> str:
+    """Two users of one machine have different state folders, and must not replace each other's container."""
+    return f"sparkserve-{recipe.lower().replace('.', '_')}-{hashlib.sha256(bytes(state)).hexdigest()[:6]}"
 
 
 def up(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -> None:
@@ -91,7 +96,7 @@ def up(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -
     if result.returncode == 0:
         result = _docker(
             *("compose", "--progress=quiet", f"--env-file={os.devnull}"),
-            f"--project-name={project_name(launch.name)}",
+            f"--project-name={project_name(launch.name, site.state)}",
             *(f"--file={file}" for file in files),
             *("up", "--detach", "--force-recreate", "--no-build", "--no-deps", service),
             input=override(launch, node, image, launch_id, site),
@@ -123,6 +128,10 @@ _Dumper.add_representer(
 
 def override(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -> str:
     """It goes to Compose on standard input, so its secrets are never in a file."""
+    # A mod leaves its files in the image's working folder, and a flag names them from there.
+    workdir = (require_image(image)["Config"]["WorkingDir"] if launch.recipe.needs_container else "") or str(
+        user.PROJECT
+    )
     service: dict[str, Any] = {
         # The launcher has built the image and checked the settings already.
         **{key: _Reset() for key in ("build", "depends_on", "post_start", "env_file")},
@@ -132,9 +141,13 @@ def override(launch: Launch, node: NodePlan, image: str, launch_id: str, site: S
         "restart": "unless-stopped",
         "labels": {RECIPE_LABEL: launch.name},
         "environment": {user.USER_VARIABLE: site.user, **order_environment(launch, node, launch_id)},
-        "volumes": [{"type": "tmpfs", "target": str(user.PROJECT)}, *_mounts(node, site)],
+        "working_dir": workdir,
+        "volumes": mounts(launch, node, workdir, site.hf_home, site.files, local=site.docker_host is None),
+        **_container_options(launch.container),
         **site.service,
     }
+    if launch.recipe.image:
+        service["healthcheck"] = {"test": ["CMD", LAYER_PYTHON, "-I", "-m", "sparkserve.container.health"]}
     document = {
         "services": {_SERVICES[launch.recipe.device]: service},
         "volumes": {"compile-cache": {"external": True}},
@@ -142,14 +155,17 @@ def override(launch: Launch, node: NodePlan, image: str, launch_id: str, site: S
     return yaml.dump(document, Dumper=_Dumper, width=2**30, allow_unicode=True)
 
 
-def _mounts(node: NodePlan, site: Site) -> list[dict[str, Any]]:
-    """The files that flags name, where the engine will look for them. Only the head reads them."""
-    mounts = []
-    for name in filter(None, (flag_value(node.argv, flag) for flag in _FILE_FLAGS)):
-        if site.docker_host is None and os.path.isfile(source := working_folder() / name):
-            target = os.path.normpath(user.PROJECT / name)
-            mounts.append({"type": "bind", "source": str(source), "target": target, "read_only": True})
-    return mounts
+def _container_options(options: ContainerOptions) -> dict[str, Any]:
+    keys: dict[str, Any] = dict(options.limits)
+    if options.name:
+        keys["container_name"] = options.name
+    if options.ports:
+        keys["network_mode"] = "bridge"
+        keys["ports"] = [
+            {"host_ip": port.address, "published": str(port.outer), "target": port.inner}
+            for port in options.ports
+        ]
+    return keys
 
 
 def _compose_environment(launch: Launch, site: Site) -> dict[str, str]:
@@ -157,7 +173,7 @@ def _compose_environment(launch: Launch, site: Site) -> dict[str, str]:
     planned = GENERAL_SETTINGS | FLAG_SETTINGS.keys()
     env = {name: value for name, value in os.environ.items() if name not in planned}
     env.update(HF_HOME=str(site.hf_home), HF_HUB_CACHE=str(site.hub_cache), SPARKSERVE_STATE=str(site.state))
-    if (model := launch.nodes[0].argv[2]).startswith("/"):
+    if model := model_folder(launch):
         env["MODEL_PATH"] = model
     if site.docker_host:
         env["DOCKER_HOST"] = site.docker_host

@@ -34,7 +34,7 @@ _RESERVED = {
     **dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--headless"), _NODES),
 }
 GENERAL_FLAGS = {"--host": "BIND_ADDRESS", "--port": "PORT", **SECRET_FLAGS}
-_SETTING_OF = GENERAL_FLAGS | {flag: setting for setting, flag in FLAG_SETTINGS.items()}
+SETTING_OF = GENERAL_FLAGS | {flag: setting for setting, flag in FLAG_SETTINGS.items()}
 
 
 @dataclass
@@ -72,7 +72,9 @@ class Arguments:
                 rendered[key] = render(value, context, where(key))
             except Refusal as refusal:
                 self.findings += refusal.findings
-        self.flags |= self._admit(*from_mapping(rendered, where, self.table, self.folder))
+        layer, findings = from_mapping(rendered, where, self.table, self.folder)
+        # The `args` beside an image's own command only describe it, so they cannot make a start fail.
+        self.flags |= self._admit(layer, [] if self.loaded.recipe.own_command else findings)
 
     def add_settings(self, values: Mapping[str, Any], from_user: Mapping[str, Entry]) -> None:
         """A user's setting replaces the recipe's flag. The recipe's default only fills a gap."""
@@ -127,9 +129,9 @@ class Arguments:
             self.flags[name] = argument
             self.from_user.add(name)
 
-    def words(self) -> list[str]:
+    def words(self, some: Sequence[Argument] | None = None) -> list[str]:
         words = []
-        for argument in self.flags.values():
+        for argument in self.flags.values() if some is None else some:
             parts = [(value,) for value in argument.values] if argument.flag.repeats else [argument.values]
             for values in parts:
                 words += replace(argument, values=values).words()
@@ -158,7 +160,7 @@ class Arguments:
 
     def _how_to_change(self, argument: Argument) -> str:
         name, recipe = argument.name, self.loaded.recipe
-        if setting := _SETTING_OF.get(name):
+        if setting := SETTING_OF.get(name):
             value = "..." if name in SECRET_FLAGS else ",".join(argument.values)
             return f"Set {setting}={value} instead."
         templates = [value for key, value in recipe.args.items() if self._means(key, name)]

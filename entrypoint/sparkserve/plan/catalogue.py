@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,11 @@ from pydantic import ValidationError
 
 from sparkserve.plan.entries import clip
 from sparkserve.plan.findings import Finding, Refusal, error, nearest, refuse
+from sparkserve.plan.flags.table import FlagTable, locked_table
+from sparkserve.plan.foreign.keys import is_foreign, with_includes
+from sparkserve.plan.foreign.translate import Situation, translate
 from sparkserve.plan.paths import project_root
-from sparkserve.plan.recipe import Evidence, Recipe, Setting, Weights
+from sparkserve.plan.recipe import Evidence, Image, Recipe, Setting, Weights, Wheel
 from sparkserve.plan.textfile import read_text
 from sparkserve.plan.yamlfile import Document, KeyPath, load_yaml
 
@@ -23,6 +26,8 @@ _PARTS: dict[str | int, Any] = {
     "drafter": Weights,
     "settings": Setting,
     "evidence": Evidence,
+    "image": Image,
+    "wheels": Wheel,
 }
 
 
@@ -32,6 +37,12 @@ class LoadedRecipe:
     recipe: Recipe
     document: Document
     findings: tuple[Finding, ...] = ()
+    path: Path | None = None
+    foreign: Document | None = None
+    """The eugr or sparkrun file that `recipe` was made from."""
+
+    def changed(self, **keys: Any) -> "LoadedRecipe":
+        return replace(self, recipe=self.recipe.model_copy(update=keys))
 
 
 def catalogue(folder: Path | None = None) -> dict[str, Path]:
@@ -68,7 +79,19 @@ def find_recipe(reference: str, folder: Path) -> Path:
 
 def load_recipe(path: Path) -> LoadedRecipe:
     label = f"recipes/{path.name}" if path.parent.name == "recipes" else str(path)
-    return parse_recipe(load_yaml(read_text(path), label), recipe_name(str(path)))
+    document = load_yaml(read_text(path), label)
+    if isinstance(document.data, dict) and is_foreign(document.data):
+        return read_foreign(with_includes(document, path), path, locked_table(), Situation())
+    return replace(parse_recipe(document, recipe_name(str(path))), path=path)
+
+
+def read_foreign(source: Document, path: Path, table: FlagTable, situation: Situation) -> LoadedRecipe:
+    document, findings = translate(source, table, situation)
+    try:
+        loaded = parse_recipe(document, recipe_name(str(path)))
+    except Refusal as refusal:
+        raise Refusal(*findings, *refusal.findings) from None
+    return replace(loaded, findings=tuple(findings), path=path, foreign=source)
 
 
 def parse_recipe(document: Document, name: str) -> LoadedRecipe:

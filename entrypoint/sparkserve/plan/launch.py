@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.entries import redact, secrets_of, shown
 from sparkserve.plan.findings import Finding, Refusal, has_errors
 from sparkserve.plan.recipe import Recipe
@@ -20,12 +21,14 @@ class NodePlan:
     """As the user listed it, or `localhost`."""
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(repr=False)
+    command: tuple[str, ...] = ()
+    """An image's own command, which runs in place of `argv`. That then only describes the server."""
 
     def as_json(self) -> dict[str, Any]:
         secrets = secrets_of(self.env)
         return {
             "rank": self.rank,
-            "argv": [shown("", word) for word in self.argv],
+            "argv": [shown("", word) for word in self.command or self.argv],
             "env": {name: redact(shown(name, value), secrets) for name, value in self.env.items()},
         }
 
@@ -38,10 +41,15 @@ class Launch:
     supervision: Supervision
     nodes: tuple[NodePlan, ...]
     host: str
-    """The address that the head listens on."""
+    """The address at which the head is reached."""
     port: int
     host_env: Mapping[str, str] = field(repr=False)
     """What the host's own work (mounts, downloads) goes by: the inherited variables under the user's."""
+    listen: tuple[str, int]
+    """Where vLLM itself listens: `host` and `port`, unless the container publishes ports."""
+    container: ContainerOptions
+    engine_id: str | None
+    """Of the image with the recipe's wheels and mods, once the launcher has looked at it."""
 
     @property
     def url(self) -> str:

@@ -7,6 +7,8 @@ from functools import cache
 
 from sparkserve.plan.paths import project_root
 
+CPU_MOD = "cpu-engine"
+
 
 @dataclass(frozen=True)
 class Mod:

@@ -1,5 +1,6 @@
 """Flags that vLLM's parser accepts and that fail much later."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -96,7 +97,11 @@ _PLUGIN_FLAGS = {
 
 def advise(finding: Finding) -> Finding:
     for word, fix in _FORK_ONLY.items():
-        if word in finding.message and finding.code in ("unknown-flag", "unknown-json-key"):
+        if (
+            finding.level == "error"
+            and word in finding.message
+            and finding.code in ("unknown-flag", "unknown-json-key")
+        ):
             return Finding(finding.level, finding.code, finding.message, fix)
     return finding
 
@@ -110,7 +115,7 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
         pitfall = next(
             (known for known in PITFALLS if known.flag == name and _applies(known, value, model)), None
         )
-        if pitfall:
+        if pitfall and _may_be_ours(arguments):
             message = f"{argument} fails in vLLM {arguments.table.vllm}: {pitfall.reason} ({argument.origin})"
             yield report("fails-on-spark", message, pitfall.fix)
         elif _PLUGIN_FLAGS.get(name) not in arguments.flags:
@@ -118,6 +123,29 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
                 yield report(code, f"{argument} {reason} ({argument.origin})", fix)
     for reason, fix in _bad_pairs(arguments):
         yield report("flag-conflict", reason, fix)
+    yield from _missing_files(arguments)
+
+
+def _may_be_ours(arguments: Arguments) -> bool:
+    """The pitfalls are those of the locked vLLM, and a local tag may yet fall back to it."""
+    image = arguments.loaded.recipe.image
+    return image is None or (arguments.table.locked and image.is_local_tag)
+
+
+def _missing_files(arguments: Arguments) -> Iterator[Finding]:
+    """A foreign recipe's mods may have been the ones to supply a file."""
+    if arguments.loaded.recipe.needs_container or not arguments.loaded.foreign:
+        return
+    for name in ("--chat-template", *_PLUGIN_FLAGS.values()):
+        file = arguments.value(name)
+        if (
+            isinstance(file, str)
+            and re.fullmatch(r"\w[\w./-]*\.(jinja2?|py)", file)
+            and not os.path.isfile(arguments.folder / file)
+        ):
+            argument = arguments.flags[name]
+            message = f"{argument} ({argument.origin}) names a file that is not in {arguments.folder}"
+            yield warning("missing-file", message, "Copy it there, or remove the flag.")
 
 
 def _applies(pitfall: Pitfall, value: Any, model: str) -> bool:
@@ -166,6 +194,8 @@ def _bad_pairs(arguments: Arguments) -> Iterator[tuple[str, str]]:
                 f"{flag} needs {needed} ({arguments.flags[flag].origin})",
                 f"Add {needed}, or remove {flag}.",
             )
+    if not _may_be_ours(arguments):
+        return
     if str(value("--attention-backend")).lower() == "b12x" and str(value("--kv-cache-dtype")).startswith(
         "nvfp4"
     ):

@@ -1,27 +1,33 @@
 """The pure function from a request to a plan. The host and the container both call it."""
 
-import ipaddress
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from sparkserve.plan import environment, sizes
+from sparkserve.plan.access import plan_access
 from sparkserve.plan.arguments import GENERAL_FLAGS, Arguments
-from sparkserve.plan.catalogue import LoadedRecipe, catalogue, load_recipe
+from sparkserve.plan.catalogue import LoadedRecipe
+from sparkserve.plan.container_options import check_options
+from sparkserve.plan.engines import Engine
 from sparkserve.plan.entries import INHERITED, Entry, is_secret, redact, secrets_of
 from sparkserve.plan.findings import Finding, Refusal, error, nearest, warning
 from sparkserve.plan.flags.table import FlagTable, locked_table
 from sparkserve.plan.flags.words import SECRET_FLAGS
-from sparkserve.plan.launch import LOCAL, Launch, NodePlan, Plan
+from sparkserve.plan.foreign.translate import EXECUTOR, ON_NATIVE_EXECUTOR
+from sparkserve.plan.foreign.variables import LAUNCHERS_ENV, is_forwarded, read_eugr_keys
+from sparkserve.plan.launch import LOCAL, Launch, Plan
 from sparkserve.plan.mods import Mod, known_mods
-from sparkserve.plan.network import cluster_env
+from sparkserve.plan.own_command import own_command
 from sparkserve.plan.pitfalls import advise, check_pitfalls
+from sparkserve.plan.placement import listed_nodes, place
 from sparkserve.plan.request import Request
 from sparkserve.plan.settings import FLAG_SETTINGS, Settings, read_settings, setting_fields
 from sparkserve.plan.supervision import Supervision
+from sparkserve.plan.tailoring import shipped_recipes, tailor, without_secrets
 from sparkserve.plan.templates import as_text, names_in, render
 from sparkserve.plan.tunables import resolve_tunables
+from sparkserve.plan.warmup import check_modules
 
 GENERAL_SETTINGS = frozenset((*setting_fields(Settings), *setting_fields(Supervision)))
 KEY_MIDDLEWARE = "sparkserve.container.access.RequireApiKey"
@@ -34,10 +40,15 @@ DEFAULT_ENV = {
 
 
 def make_plan(request: Request, table: FlagTable | None = None) -> Plan:
-    planner = _Planner(request, table or locked_table())
-    launch = planner.assemble(request.loaded) if request.loaded else None
+    """Without `table`, flags are checked against that of the recipe's image, as far as it is known."""
+    planner, launch = _Planner(request), None
+    try:
+        launch = planner.assemble(request.loaded, table) if request.loaded else None
+    except Refusal as refusal:
+        planner.findings += refusal.findings
     planner.check_environment()
-    secrets = secrets_of(request.inherited).union(*(secrets_of({e.name: e.value}) for e in request.entries))
+    entries = (*request.entries, *planner.recipe_env.values())
+    secrets = secrets_of(request.inherited).union(*(secrets_of({e.name: e.value}) for e in entries))
     findings = [
         replace(finding, message=redact(finding.message, secrets), fix=redact(finding.fix, secrets))
         for finding in map(advise, dict.fromkeys(planner.findings))
@@ -45,46 +56,47 @@ def make_plan(request: Request, table: FlagTable | None = None) -> Plan:
     return Plan(request.name, launch, tuple(findings))
 
 
-@cache
-def _catalogue_settings() -> frozenset[str]:
-    """The settings that some shipped recipe has. A broken recipe is reported when it is the one in use."""
-    names: set[str] = set()
-    for path in catalogue().values():
-        try:
-            names.update(load_recipe(path).recipe.settings)
-        except Refusal:
-            continue
-    return frozenset(names)
-
-
 class _Planner:
-    def __init__(self, request: Request, table: FlagTable) -> None:
-        self.request, self.table = request, table
+    def __init__(self, request: Request) -> None:
+        self.request, self.table = request, locked_table()
         own = request.loaded.recipe.settings if request.loaded else {}
         self.setting_names = GENERAL_SETTINGS | FLAG_SETTINGS.keys() | own.keys()
-        self.entries, shadowed = environment.choose_entries(
-            request.entries, request.inherited, self.setting_names
-        )
+        entries, inherited, of_eugr = read_eugr_keys(request.entries, request.inherited)
+        self.entries, shadowed = environment.choose_entries(entries, inherited, self.setting_names)
         self.given = {name: entry for name, entry in self.entries.items() if not entry.blank}
         self.settings, bad_settings = read_settings(Settings, self.given)
         self.supervision, bad_supervision = read_settings(Supervision, self.given)
-        self.findings = [*request.findings, *shadowed, *bad_settings, *bad_supervision]
+        self.findings = [*request.findings, *of_eugr, *shadowed, *bad_settings, *bad_supervision]
         self.mods: list[Mod] = []
         self.recipe_env: dict[str, Entry] = {}
+        self.of_image: set[str] = set()
+        """The variables that an image's own command reads."""
         self.user_env = {
             name: entry
             for name, entry in self.entries.items()
-            if name not in self.setting_names and environment.is_for_engine(entry)
+            if name not in self.setting_names and (environment.is_for_engine(entry) or is_forwarded(entry))
         }
 
-    def assemble(self, loaded: LoadedRecipe) -> Launch:
+    def assemble(self, written: LoadedRecipe, table: FlagTable | None) -> Launch:
+        request, settings = self.request, self.settings
+        addresses, findings = ([], []) if request.solo else listed_nodes(settings, self.given)
+        count = len(addresses) or (None if request.assume_nodes else 1)
+        tailored = tailor(written, request, settings, self.given, count)
+        loaded, self.table, self.given = tailored.loaded, table or tailored.table, tailored.given
         recipe = loaded.recipe
-        self.findings += loaded.findings
-        self.findings += [warning("caution", text, "See the recipe's comments.") for text in recipe.cautions]
+        addresses = addresses or [LOCAL, *(f"worker{rank}" for rank in range(1, count or recipe.nodes))]
+        self.findings += [*findings, *loaded.findings, *tailored.findings, *check_modules(recipe.warmup)]
+        self.findings += [
+            warning("caution", text, "Nothing, if you have allowed for it.") for text in recipe.cautions
+        ]
         self.findings += self._choose_mods(loaded)
         values, from_user, findings = resolve_tunables(recipe, self.given, self.table)
         self.findings += findings
-        context = values | {"model": recipe.model.model_dump()}
+        context = values | {
+            "model": recipe.model.model_dump(),
+            "BIND_ADDRESS": settings.BIND_ADDRESS,
+            "PORT": settings.PORT,
+        }
         if recipe.drafter:
             context["drafter"] = recipe.drafter.model_dump()
         self.findings += self._render_env(loaded, context)
@@ -92,30 +104,45 @@ class _Planner:
 
         arguments = self._stack_arguments(loaded, context, values, from_user)
         env = self._engine_env(loaded, self._take_secrets(arguments))
-        host, port = str(arguments.value("--host")), arguments.value("--port") or self.settings.PORT
-        self.findings += self._check_access(host, port, arguments, "VLLM_API_KEY" in env)
-
-        listed = None if self.request.solo else self.settings.CLUSTER_NODES
-        addresses = listed.split(",") if listed else [LOCAL]
-        if self.request.assume_nodes and not listed:
-            addresses += [f"worker{rank}" for rank in range(1, recipe.nodes)]
+        access = plan_access(arguments, request.container.ports, settings.PORT, "VLLM_API_KEY" in env)
         self.findings += [
+            *access.findings,
             *arguments.findings,
-            *check_pitfalls(arguments, self.mods),
-            *sizes.check_counts(arguments),
+            *self._check_sizes(arguments, len(addresses)),
         ]
-        self.findings += sizes.check_nodes(arguments, len(addresses))
-        if recipe.device == "gpu" and self.settings.MODEL_PATH is None:
-            self.findings += sizes.check_fit(arguments)
 
-        argv = ("vllm", "serve", self.settings.MODEL_PATH or recipe.model.repo, *arguments.words())
-        nodes = self._nodes(addresses[: sizes.ranks(arguments)], argv, env, recipe.device)
-        host_env = {
-            **self.request.inherited,
-            **{name: entry.value for name, entry in self.given.items()},
-            **env,
-        }
-        return Launch(loaded.name, recipe, self.settings, self.supervision, nodes, host, port, host_env)
+        argv = ("vllm", "serve", settings.MODEL_PATH or recipe.model.repo, *arguments.words())
+        nodes = place(
+            addresses[: sizes.ranks(arguments)], argv, env, settings, recipe.device, request.node_env
+        )
+        if recipe.image and recipe.image.command:
+            command, findings = own_command(recipe.image, arguments, settings.MODEL_PATH)
+            self.findings += findings
+            nodes, self.of_image = (replace(nodes[0], command=command),), set(recipe.env)
+        else:
+            self.findings += check_pitfalls(arguments, self.mods)
+        container = replace(request.container, ports=access.ports, name=settings.CONTAINER_NAME)
+        self.findings += check_options(container, len(nodes))
+        return Launch(
+            name=loaded.name,
+            recipe=without_secrets(recipe),
+            settings=settings,
+            supervision=self.supervision,
+            nodes=nodes,
+            host=access.host,
+            port=access.port,
+            host_env={**request.inherited, **{name: e.value for name, e in self.given.items()}, **env},
+            listen=access.listen,
+            container=container,
+            engine_id=request.image.image_id if isinstance(request.image, Engine) else None,
+        )
+
+    def _check_sizes(self, arguments: Arguments, available: int) -> Iterator[Finding]:
+        listing = self.given.get("CLUSTER_NODES")
+        yield from sizes.check_counts(arguments)
+        yield from sizes.check_nodes(arguments, available, named_now=bool(listing and listing.origin == "-n"))
+        if arguments.loaded.recipe.device == "gpu" and self.settings.MODEL_PATH is None:
+            yield from sizes.check_fit(arguments)
 
     def check_environment(self) -> None:
         merged = self.recipe_env | self.entries
@@ -125,18 +152,21 @@ class _Planner:
         self.findings += environment.check_shell_only(merged.values())
         if arch in self.recipe_env:
             self.findings += environment.check_arch(self.recipe_env[arch])
-        of_mods = {name for mod in self.mods for name in mod.env}
+        of_mods = {name for mod in self.mods for name in mod.env} | self.of_image
         engine_env = (self.recipe_env | self.user_env).values()
         self.findings += environment.check_engine_variables(engine_env, self.table, of_mods)
         for name, entry in self.user_env.items():
             if (
                 entry.origin == INHERITED
+                or is_forwarded(entry)
                 or name in of_mods
                 or name in self.recipe_env
                 or not self.request.loaded
             ):
                 continue
-            if not name.startswith(environment.ENGINE_PREFIXES) and name in _catalogue_settings():
+            if not name.startswith(environment.ENGINE_PREFIXES) and any(
+                name in other.settings for other in shipped_recipes()
+            ):
                 self.findings.append(self._unused(entry))
             elif misspelt := environment.check_spelling(entry, self.setting_names, self.table):
                 self.findings.append(misspelt)
@@ -150,7 +180,7 @@ class _Planner:
                 yield error("unknown-mod", f"there is no mod named {name} ({where})", fix)
                 continue
             self.mods.append(mod)
-            if mod.vllm != self.table.vllm:
+            if mod.vllm != self.table.vllm.partition("+")[0]:
                 message = f"the mod {name} fits vLLM {mod.vllm}, not {self.table.vllm} ({where})"
                 yield error(
                     "mod-version", message, f"Go back to vLLM {mod.vllm}, or port the mod (docs/mods.md)."
@@ -171,6 +201,8 @@ class _Planner:
                 yield from refusal.findings
                 continue
             if value is not None:
+                if name in self.user_env and is_forwarded(self.user_env[name]):
+                    del self.user_env[name], self.entries[name]
                 self.recipe_env[name] = Entry(
                     name, as_text(int(value) if isinstance(value, bool) else value), where
                 )
@@ -201,13 +233,15 @@ class _Planner:
         elif recipe.model.revision:
             arguments.put("--revision", recipe.model.revision, loaded.document.where("model", "revision"))
         arguments.add_recipe(context)
-        if recipe.device == "gpu" and sizes.SHARE not in arguments.flags:
-            values = {"GPU_MEMORY_UTILIZATION": sizes.DEFAULT_SHARE, **values}
         recipes_share = arguments.value(sizes.SHARE)
+        if loaded.foreign and "GPU_MEMORY_UTILIZATION" in from_user:  # the template holds the user's by now
+            recipes_share = sizes.written_share(self.request.loaded or loaded)
         if "GPU_MEMORY_UTILIZATION" in recipe.settings:
             default = recipe.setting("GPU_MEMORY_UTILIZATION").default
             recipes_share = default if isinstance(default, int | float) else None
         arguments.add_settings(values, from_user)
+        if recipe.device == "gpu" and not arguments.flags.keys() & {sizes.SHARE, sizes.SHARE_IN_GB}:
+            arguments.put(sizes.SHARE, sizes.DEFAULT_SHARE, "the default")
         for flag, value in (("--host", settings.BIND_ADDRESS), ("--port", settings.PORT)):
             entry = self.given.get(GENERAL_FLAGS[flag])
             if entry or flag not in arguments.flags:
@@ -215,6 +249,11 @@ class _Planner:
         if extra := self.given.get("EXTRA_VLLM_ARGS"):
             arguments.add_extra(extra)
         arguments.add_passthrough(self.request.passthrough)
+        if arguments.value(EXECUTOR) == "ray" and loaded.foreign:
+            message = f"{arguments.flags.pop(EXECUTOR)} is left out"
+            self.findings.append(warning("no-ray", message, ON_NATIVE_EXECUTOR))
+        if sizes.SHARE_IN_GB in arguments.from_user and sizes.SHARE not in arguments.from_user:
+            arguments.flags.pop(sizes.SHARE, None)
 
         self.findings += sizes.check_share(arguments, recipes_share, settings.ALLOW_HIGH_MEMORY)
         if recipe.device == "cpu" and "GPU_MEMORY_UTILIZATION" in from_user:
@@ -241,7 +280,10 @@ class _Planner:
         return secrets
 
     def _engine_env(self, loaded: LoadedRecipe, secrets: Mapping[str, str]) -> dict[str, str]:
-        env = DEFAULT_ENV | {name: entry.value for name, entry in (self.recipe_env | self.user_env).items()}
+        defaults = DEFAULT_ENV | (LAUNCHERS_ENV if loaded.foreign and loaded.recipe.device == "gpu" else {})
+        env = defaults | {name: entry.value for name, entry in (self.recipe_env | self.user_env).items()}
+        if self.settings.ALLOW_LOCK_DRIFT:
+            env["ALLOW_LOCK_DRIFT"] = "1"
         if loaded.recipe.mods:
             env["SPARKSERVE_MODS"] = ",".join(loaded.recipe.mods)
             if "sparkserve" not in env.get("VLLM_PLUGINS", "sparkserve").split(","):
@@ -250,41 +292,3 @@ class _Planner:
                     error("mods-disabled", message, "Add sparkserve to that list, or remove it.")
                 )
         return dict(sorted((env | dict(secrets)).items()))
-
-    def _check_access(self, host: str, port: int, arguments: Arguments, has_key: bool) -> Iterator[Finding]:
-        if not 0 < port < 65536:
-            yield error(
-                "bad-value", f"{port} is not a port ({arguments.flags['--port'].origin})", "Set PORT=8000."
-            )
-        try:
-            local = host == "localhost" or ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            local = False  # a host name
-        if not local and not has_key:
-            origin = arguments.flags["--host"].origin
-            message = (
-                f"the server listens on {host} ({origin}) with no key, so anyone who reaches it can use it"
-            )
-            yield warning("open-port", message, "Set API_KEY, or BIND_ADDRESS=127.0.0.1.")
-
-    def _nodes(
-        self, addresses: list[str], argv: tuple[str, ...], env: Mapping[str, str], device: str
-    ) -> tuple[NodePlan, ...]:
-        if len(addresses) == 1:
-            return (NodePlan(0, addresses[0], argv, env),)
-        common = cluster_env(self.settings, device)
-        envs = [{**common, **self.request.node_env.get(address, {}), **env} for address in addresses]
-        head = envs[0].get("VLLM_HOST_IP") or addresses[0].rpartition("@")[2].partition(":")[0]
-        nodes = []
-        for rank, address in enumerate(addresses):
-            place: tuple[str, ...] = (
-                "--nnodes",
-                str(len(addresses)),
-                "--node-rank",
-                str(rank),
-                "--master-addr",
-                head,
-            )
-            place += ("--master-port", str(self.settings.MASTER_PORT), *(["--headless"] if rank else []))
-            nodes.append(NodePlan(rank, address, argv + place, envs[rank]))
-        return tuple(nodes)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sparkserve.plan.catalogue import STARTER, LoadedRecipe, find_recipe, load_recipe, recipe_name
+from sparkserve.plan.container_options import ContainerOptions
+from sparkserve.plan.engines import Sighting
 from sparkserve.plan.entries import Entry
 from sparkserve.plan.envfile import read_env_file
 from sparkserve.plan.environment import ARCH, ARCH_VARIABLE
@@ -32,6 +34,12 @@ class Request:
     """With no nodes listed, plan for as many as the recipe says. For checking, not for starting."""
     node_env: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By node: variables derived from its hardware. The recipe and the user can override them."""
+    values: Mapping[str, str] = field(default_factory=dict)
+    """From -o, over a foreign recipe's `defaults`."""
+    more_mods: Sequence[str] = ()
+    """From --apply-mod."""
+    container: ContainerOptions = field(default_factory=ContainerOptions)
+    image: Sighting = "remembered"
 
 
 def host_environment() -> dict[str, str]:

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from sparkserve.plan.entries import Entry
 from sparkserve.plan.findings import Finding, error
+from sparkserve.plan.recipe import IMAGE_NAME
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -73,6 +74,14 @@ class Settings(BaseSettings):
     MASTER_PORT: int = Field(29501, ge=1024, le=65535, examples=[29501])
     ETH_IF: str | None = Field(None, examples=["enp1s0f1np1"])
     IB_IF: str | None = Field(None, examples=["rocep1s0f1,roceP2p1s0f1"])
+    ALLOW_LOCK_DRIFT: bool = Field(False, examples=[1])
+    RECIPE_IMAGE: str | None = Field(None, pattern=IMAGE_NAME, max_length=300, examples=["vllm-node"])
+    RECIPE_DEVICE: Literal["gpu", "cpu"] | None = Field(None, examples=["cpu"])
+    SKIP_MODS: str | None = Field(None, examples=["all"])
+    CONTAINER_NAME: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w.-]+$", examples=["vllm_node"])
+    LOCAL_IP: str | None = Field(None, examples=["192.168.177.11"])
+    COPY_HOSTS: str | None = Field(None, examples=["192.168.177.12"])
+    CLUSTER_LINKS: str | None = Field(None, examples=["[]"])
     DEMO_BASE_IMAGE: str | None = Field(None, examples=["sparkserve-base:local"])
     SPARK_BASE_IMAGE: str | None = Field(None, examples=["nvidia/cuda@sha256:..."])
 

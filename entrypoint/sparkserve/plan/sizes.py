@@ -1,9 +1,11 @@
 """Do the memory share, the parallel sizes and the weights fit the machines?"""
 
 import math
+import re
 from collections.abc import Iterator
 
 from sparkserve.plan.arguments import Arguments
+from sparkserve.plan.catalogue import LoadedRecipe
 from sparkserve.plan.findings import Finding, error, warning
 from sparkserve.plan.recipe import Recipe
 
@@ -13,6 +15,7 @@ HIGHEST_SAFE_SHARE = 0.92
 DEFAULT_SHARE = 0.7  # for a recipe that names none; vLLM's own default is all of the memory
 
 SHARE = "--gpu-memory-utilization"
+SHARE_IN_GB = "--gpu-memory-utilization-gb"  # added by one of eugr's mods, in place of the share
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _PARALLEL = (*_SPLITS_WEIGHTS, "--data-parallel-size", "--prefill-context-parallel-size")
 _POSITIVE = (*_PARALLEL, "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens")
@@ -32,6 +35,12 @@ def resident_gib(recipe: Recipe) -> float | None:
     return (recipe.model.size_gb - on_disk + drafter) * 1e9 / GIB
 
 
+def written_share(loaded: LoadedRecipe) -> float | None:
+    """Of a foreign recipe, whose flags are plain text."""
+    text = str(loaded.recipe.args.get(SHARE[2:]))
+    return float(text) if re.fullmatch(r"\d*\.?\d+", text) else None
+
+
 def check_counts(arguments: Arguments) -> Iterator[Finding]:
     for name in _POSITIVE:
         value = arguments.value(name)
@@ -43,6 +52,7 @@ def check_counts(arguments: Arguments) -> Iterator[Finding]:
 def check_share(arguments: Arguments, recipes_own: float | None, allow_high: bool) -> Iterator[Finding]:
     argument, share = arguments.flags.get(SHARE), arguments.value(SHARE)
     if argument is None:
+        yield from _check_gigabytes(arguments)
         return
     found = f"{argument} ({argument.origin})"
     if share is None:
@@ -65,24 +75,41 @@ def check_share(arguments: Arguments, recipes_own: float | None, allow_high: boo
             yield warning("high-memory", message, "Run the host headless, with no other work on it.")
 
 
-def check_nodes(arguments: Arguments, available: int) -> Iterator[Finding]:
-    needed = ranks(arguments)
-    recipe = arguments.loaded
+def _check_gigabytes(arguments: Arguments) -> Iterator[Finding]:
+    argument, limit = arguments.flags.get(SHARE_IN_GB), HIGHEST_SAFE_SHARE * SPARK_MEMORY_GIB
+    amount = "".join(argument.values) if argument else ""
+    if argument and re.fullmatch(r"\d+(\.\d*)?", amount) and float(amount) > limit:
+        message = f"{argument} ({argument.origin}) is over {limit:.2f} GiB, and a Spark that runs out freezes"
+        report = error if float(amount) > SPARK_MEMORY_GIB else warning
+        yield report("high-memory", message, f"Pass --gpu-mem {math.floor(limit)} or less.")
+
+
+def check_nodes(arguments: Arguments, available: int, *, named_now: bool) -> Iterator[Finding]:
+    """With `named_now` the nodes are from this command line, and not a standing list in `.env`."""
+    needed, loaded, recipe = ranks(arguments), arguments.loaded, arguments.loaded.recipe
     have = f"{available} is given" if available == 1 else f"{available} are given"
     add = "List them with -n HEAD,WORKER or CLUSTER_NODES"
+    most = 1 if recipe.own_command else recipe.max_nodes
+    if most and (used := max(needed, available * named_now)) > most:
+        rule = "is solo_only" if most == 1 else f"takes at most {most} nodes"
+        where = loaded.document.where("max_nodes" if recipe.max_nodes else "image")
+        message = f"{loaded.name} {rule} ({where}), and {used} are asked for"
+        yield error(
+            "too-many-nodes", message, "Pass --solo, or list fewer nodes and lower the parallel sizes."
+        )
+        return
+    lowered = not recipe.cluster_only and arguments.from_user & set(_PARALLEL)
+    short = recipe.nodes > available and not lowered
+    if short and (recipe.cluster_only or needed <= available):
+        rule = "is cluster_only: it needs at least" if recipe.cluster_only else "needs"
+        message = f"{loaded.name} {rule} {recipe.nodes} nodes ({loaded.document.where('nodes')}), and {have}"
+        yield error("too-few-nodes", message, f"{add}.")
     if needed > available:
         given = [arguments.flags[name] for name in _PARALLEL if (arguments.value(name) or 1) > 1]
         sizes = " x ".join(f"{argument} ({argument.origin})" for argument in given)
         message = f"{sizes} needs {needed} nodes with one GPU each, and {have}"
         yield error("too-few-nodes", message, f"{add}, or lower the size.")
-    elif recipe.recipe.nodes > available:
-        where = recipe.document.where("nodes")
-        yield error(
-            "too-few-nodes",
-            f"{recipe.name} needs {recipe.recipe.nodes} nodes ({where}), and {have}",
-            f"{add}.",
-        )
-    elif needed < available:
+    elif needed < available and not short:
         message = f"{available} nodes are given, and the parallel sizes use only the first {needed}"
         yield warning("spare-nodes", message, "Set TENSOR_PARALLEL_SIZE to use them, or list fewer.")
 
@@ -103,7 +130,7 @@ def check_fit(arguments: Arguments) -> Iterator[Finding]:
     elif enough <= HIGHEST_SAFE_SHARE:
         fix = f"Write GPU_MEMORY_UTILIZATION={enough:g} or more, which leaves 4 GiB for the KV cache."
     else:
-        fix = "Use more nodes, or a smaller quantization of the model."
+        fix = "Use more nodes (-n HEAD,WORKER), or a smaller quantization of the model."
     yield error(
         "weights-do-not-fit",
         f"the weights need {total:.1f} GiB / {split} node{'s' * (split > 1)} = {each:.1f} GiB on each, "

@@ -34,6 +34,8 @@ class Document:
     data: Any
     lines: Mapping[KeyPath, int]
     duplicates: tuple[Duplicate, ...] = ()
+    blocks: frozenset[KeyPath] = frozenset()
+    """The top-level keys whose text is a `|` block, which has the file's own lines."""
 
     def where(self, *path: str | int) -> str:
         """The file and the line of the deepest part of `path` that exists."""
@@ -53,7 +55,9 @@ def load_yaml(text: str, label: str) -> Document:
         data = None if root is None else loader.construct_document(root)
     except (yaml.YAMLError, ValueError) as problem:
         raise _syntax_error(problem, text, label) from None
-    return Document(label, data, lines, tuple(duplicates))
+    pairs = root.value if isinstance(root, yaml.MappingNode) else ()
+    blocks = frozenset((key.value,) for key, value in pairs if getattr(value, "style", None) == "|")
+    return Document(label, data, lines, tuple(duplicates), blocks)
 
 
 def _check_limits(text: str, label: str) -> None:

@@ -10,10 +10,12 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable
-from importlib.metadata import version
 from typing import Any
 
 FORMAT = 1
+OPENING = '{\n "format"'
+AS_INSTALLED = "--as-installed"
+"""The argument that keeps this environment's device and plugins."""
 
 _TYPES = {
     "str": "text",
@@ -47,7 +49,7 @@ def _field_names(config: Any) -> list[str]:
 
 
 def _describe(action: argparse.Action, spellings: list[str]) -> dict[str, Any]:
-    name = next(spelling for spelling in action.option_strings if spelling.startswith("--"))
+    name = next((word for word in action.option_strings if word.startswith("--")), action.option_strings[0])
     negative = getattr(action, "negative_option_strings", None)
     if negative is None and isinstance(action, argparse.BooleanOptionalAction):
         negative = [spelling for spelling in spellings if spelling.startswith("--no-")]
@@ -55,7 +57,10 @@ def _describe(action: argparse.Action, spellings: list[str]) -> dict[str, Any]:
     flag["aliases"] = sorted(set(spellings) - set(negative or ()) - {name})
     flag["negations"] = sorted(negative or ())
     if action.nargs != 0:
-        flag |= _describe_type(action.type)
+        try:
+            flag |= _describe_type(action.type)
+        except (AttributeError, IndexError, TypeError, ValueError):  # another release's converter
+            flag["type"] = "unknown"
     if type(action).__name__ == "LoRAParserAction":
         flag["type"] = "lora"
     flag["choices"] = [str(choice) for choice in action.choices or () if choice is not None]
@@ -121,14 +126,18 @@ _REGISTRIES: list[tuple[str, str, Callable[[], Iterable[str]]]] = [
 def serve_parser() -> tuple[Any, Any]:
     """The real `vllm` parser and its `serve` subparser."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    try:
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+    except ImportError:  # where older releases keep it
+        from vllm.utils import FlexibleArgumentParser  # type: ignore[no-redef, unused-ignore]
 
     parser = FlexibleArgumentParser()
     return parser, ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
 
 
 def extract() -> dict[str, Any]:
-    from vllm import envs
+    from vllm import __version__, envs
 
     spellings: dict[argparse.Action, list[str]] = {}
     for spelling, action in serve_parser()[1]._option_string_actions.items():
@@ -141,7 +150,7 @@ def extract() -> dict[str, Any]:
             print(f"{name} will take any value: this vLLM keeps no such list ({problem})", file=sys.stderr)
     return {
         "format": FORMAT,
-        "vllm": version("vllm"),
+        "vllm": __version__,
         "variables": sorted(envs.environment_variables),
         "removed_variables": dict(getattr(envs, "removed_environment_variables", {})),
         "flags": [flags[name] for name in sorted(flags)],
@@ -160,7 +169,8 @@ def dumps(table: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_PLUGINS="")  # needs no GPU, and sees no plugin's names
+    if AS_INSTALLED not in sys.argv:
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_PLUGINS="")  # needs no GPU, sees no plugin's names
     with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output
         text = dumps(extract())
     print(text, end="")

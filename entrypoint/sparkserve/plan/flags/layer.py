@@ -82,7 +82,7 @@ def _from_item(key: str, value: Any, origin: str, table: FlagTable) -> tuple[lis
     else:
         name = name.replace("_", "-")
         findings.append(unknown_flag(name, origin, table))
-        if candidates:
+        if candidates and table.exact:
             return [], findings
         flag = Flag(name, 0 if isinstance(value, bool) else "*", type="unknown")
 

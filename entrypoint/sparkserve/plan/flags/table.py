@@ -38,6 +38,8 @@ class FlagTable:
     removed_variables: Mapping[str, str]
     exact: bool = True
     """False when it stands in for another vLLM's table, so that what it does not know only warns."""
+    locked: bool = True
+    """False when it was read from another image, of which our list of pitfalls says nothing."""
 
     @classmethod
     def parse(cls, text: str) -> "FlagTable":

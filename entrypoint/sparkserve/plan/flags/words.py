@@ -49,7 +49,11 @@ class Argument:
 
 
 def unknown_flag(name: str, origin: str, table: FlagTable) -> Finding:
-    if name.startswith("--") and (starts := [word for word in table.spellings if word.startswith(name)]):
+    if (
+        table.exact
+        and name.startswith("--")
+        and (starts := [word for word in table.spellings if word.startswith(name)])
+    ):
         message = f"{clip(name)} is the start of several flags ({origin})"
         return error("ambiguous-flag", message, f"Write one in full: {', '.join(sorted(starts)[:8])}.")
     guess = nearest(name, table.spellings, 0.7) or nearest(f"-{name}", table.spellings, 0.9)
@@ -151,9 +155,9 @@ def _read(head: str, rest: list[str], origin: str, table: FlagTable) -> tuple[Ar
     else:
         name = name.replace("_", "-")
         findings.append(unknown_flag(name, origin, table))
-        if candidates or (table.exact and is_secret(name.replace("-", "_"))):
+        if table.exact and (candidates or is_secret(name.replace("-", "_"))):
             return None, findings
-        flag = Flag(name, "*", type="unknown")
+        flag, candidates = Flag(name, "*", type="unknown"), []
 
     limit = (
         1

@@ -1,0 +1,50 @@
+"""Recipes that keep an image's own command. Every setting reaches it, is enforced outside it, or is refused.
+
+Such a recipe's `args` only describe what the command passes to vLLM, and its `env` carries the settings.
+"""
+
+from sparkserve.plan.arguments import SETTING_OF, Arguments
+from sparkserve.plan.findings import Finding, error
+from sparkserve.plan.flags.words import Argument
+from sparkserve.plan.recipe import Image
+from sparkserve.plan.sizes import SHARE
+from sparkserve.plan.templates import names_in
+
+_ADDRESS = ("--host", "--port")
+
+
+def own_command(
+    image: Image, arguments: Arguments, model_path: str | None
+) -> tuple[tuple[str, ...], list[Finding]]:
+    recipe, name = arguments.loaded.recipe, arguments.loaded.name
+    carried = names_in(list(recipe.env.values()))
+    appended: list[Argument] = []
+    findings = []
+    if model_path:
+        message = f"{name} cannot honour MODEL_PATH: its image chooses where the weights lie"
+        findings.append(error("not-honoured", message, "Remove the setting, or use a recipe on our image."))
+    for flag, argument in arguments.flags.items():
+        setting = SETTING_OF.get(flag)
+        ours = flag in (*_ADDRESS, "--middleware") or (flag == SHARE and SHARE[2:] not in recipe.args)
+        if not (ours or flag in arguments.from_user) or (flag in _ADDRESS and image.port):
+            continue
+        as_setting = argument.origin.startswith(f"{setting}, ") or flag not in arguments.from_user
+        if setting in carried and as_setting and len(argument.values) == 1:
+            continue
+        if image.takes_args:
+            appended.append(argument)
+        else:
+            findings.append(_refusal(name, argument, setting if setting in carried else None))
+    return (*image.command, *arguments.words(appended)), findings
+
+
+def _refusal(name: str, argument: Argument, setting: str | None) -> Finding:
+    if argument.origin == "API_KEY":
+        return error(
+            "not-honoured",
+            f"{name} cannot honour API_KEY: its image takes no flags, "
+            "and vLLM's own check leaves /invocations open",
+            "Remove API_KEY and keep BIND_ADDRESS=127.0.0.1, with a proxy in front that checks a key.",
+        )
+    message = f"{name} cannot honour {argument} ({argument.origin}): its image's command takes no flags"
+    return error("not-honoured", message, f"Give {setting} one value instead." if setting else "Remove it.")
