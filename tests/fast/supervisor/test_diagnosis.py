@@ -166,6 +166,15 @@ def test_errors_that_the_engine_outlived_are_not_the_cause():
     assert "ValueError: real" in explain([*handled, "ValueError: real"])[0].message
 
 
+def test_a_mod_s_own_words_are_passed_on():
+    (finding,) = explain(failed_boot("ValueError: eagle3-int4-embedding: the drafter stores it as int8"))
+    assert finding.message.endswith(
+        "eagle3-int4-embedding cannot load this model: the drafter stores it as int8"
+    )
+    lines = [CORE + "engram-disk: cannot read b.safetensors", CORE + "Worker proc died unexpectedly"]
+    assert explain(lines)[0].message == "the Engram tables could not be read: cannot read b.safetensors"
+
+
 def test_an_unknown_error_beats_the_nccl_error_that_it_caused():
     log = failed_boot("AssertionError: first") + failed_boot(
         "RuntimeError: NCCL error: remote process exited"
