@@ -21,20 +21,30 @@ class EmulatedModule:
             "-march=native",
             "-fno-strict-aliasing",
             "-fno-gnu-unique",
+            "-U_FORTIFY_SOURCE",  # it forbids jumps between stacks
+            "-fvisibility-inlines-hidden",
             "-shared",
             "-fPIC",
         ]
         subprocess.run(["g++", *flags, "unit.cpp", "-o", "unit.so"], cwd=folder, check=True)
         self._library = ctypes.CDLL(str(folder / "unit.so"))
         self._shared_bytes = program.dynamic_shared_bytes()
+        self.reset()
+
+    def reset(self):
         self.blocks = 3
-        self.launched = set()
+        self.launched = {}
+        """Each kernel's last grid."""
+        self.skipped = set()
+        """Kernels that do nothing, as on a GPU where they are broken."""
 
     def resident_blocks(self, name):
         return self.blocks
 
     def launch(self, name, grid, threads, argument):
-        self.launched.add(name)
+        self.launched[name] = grid
+        if name in self.skipped:
+            return
         kernel, size = getattr(self._library, name), self._shared_bytes[name]
         status = self._library.launch(
             kernel, *grid, threads, size, ctypes.byref(argument), ctypes.sizeof(argument)

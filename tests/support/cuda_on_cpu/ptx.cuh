@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <csetjmp>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -30,8 +31,8 @@ namespace emulator {
 
 struct Copy { uint4* target; const uint4* source; };
 struct Thread {
-    ucontext_t context;
-    bool finished;
+    std::jmp_buf context;
+    bool started, finished;
     unsigned exchanges;
     std::vector<Copy> copies;
     char stack[1 << 16];
@@ -43,13 +44,29 @@ static Thread threads[512];
 static Barrier block_barrier, warp_barriers[16];
 static unsigned shuffled[16][2][32];
 static Operands operands[16][2];
-static ucontext_t scheduler;
+static std::jmp_buf scheduler;
 static std::vector<uint4> shared;
+
+// swapcontext would make a system call at every switch, so ucontext only gives a thread its stack.
+[[gnu::noinline]] inline void give_way() {
+    if (!_setjmp(threads[threadIdx.x].context)) _longjmp(scheduler, 1);
+}
+
+[[gnu::noinline]] inline void resume(Thread& thread, void (*body)()) {
+    if (_setjmp(scheduler)) return;
+    if (thread.started) _longjmp(thread.context, 1);
+    thread.started = true;
+    static ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {thread.stack, 0, sizeof thread.stack};
+    makecontext(&start, body, 0);
+    setcontext(&start);
+}
 
 inline void wait(Barrier& barrier, unsigned parties) {
     const unsigned generation = barrier.generation;
     if (++barrier.waiting == parties) barrier = {0, generation + 1};
-    while (barrier.generation == generation) swapcontext(&threads[threadIdx.x].context, &scheduler);
+    while (barrier.generation == generation) give_way();
 }
 
 inline float half(unsigned pair, int which) { return std::bit_cast<_Float16>(uint16_t(pair >> 16 * which)); }
@@ -72,21 +89,13 @@ extern "C" int launch(void (*kernel)(Argument), unsigned width, unsigned height,
     for (unsigned block = 0; block < width * height; ++block) {
         blockIdx = {block % width, block / width};
         shared.assign(8192, {~0u, ~0u, ~0u, ~0u});  // NaN
-        for (unsigned i = 0; i < block_size; ++i) {
-            Thread& thread = threads[i];
-            thread.finished = false;
-            thread.exchanges = 0;
-            getcontext(&thread.context);
-            thread.context.uc_stack = {thread.stack, 0, sizeof thread.stack};
-            thread.context.uc_link = &scheduler;
-            makecontext(&thread.context, +[] { entry(copy); threads[threadIdx.x].finished = true; }, 0);
-        }
+        for (unsigned i = 0; i < block_size; ++i) threads[i].exchanges = threads[i].started = threads[i].finished = 0;
         for (unsigned running = block_size; running;) {
             running = 0;
             for (unsigned i = 0; i < block_size; ++i) {
                 if (threads[i].finished) continue;
                 threadIdx.x = i;
-                swapcontext(&scheduler, &threads[i].context);
+                resume(threads[i], +[] { entry(copy); threads[threadIdx.x].finished = true; give_way(); });
                 ++running;
             }
         }
@@ -150,7 +159,7 @@ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
 inline uint4* dynamic_shared() { return emulator::shared.data(); }
 inline unsigned shared_address(const uint4* pointer) { return (pointer - dynamic_shared()) * sizeof(uint4); }
 inline uint4 load_shared(unsigned address) { return dynamic_shared()[address / sizeof(uint4)]; }
-inline void end_stretch() {}
+inline void __syncwarp() {}
 inline unsigned and_xor(unsigned value, unsigned mask, unsigned flip) { return (value & mask) ^ flip; }
 inline Half2 half2_broadcast(Half2 pair, int which) { return (pair >> 16 * which & 0xFFFF) * 0x10001; }
 inline float2 from_half2(Half2 pair) { return {emulator::half(pair, 0), emulator::half(pair, 1)}; }
@@ -174,7 +183,6 @@ inline unsigned to_bfloat2(float first, float second) {
 }
 
 inline uint4 load_streaming(const uint4* address) { return *address; }
-inline void prefetch_l2(const void*) {}
 
 // A copy spoils its target at once and lands as late as it may, so a missing wait or barrier shows.
 inline void copy_async(uint4* shared, const uint4* global) {
