@@ -37,7 +37,9 @@ def make_wheel(
     with zipfile.ZipFile(path, "w") as archive:
         for member, content in members.items():
             data = content.encode() if isinstance(content, str) else content
-            archive.writestr(zipfile.ZipInfo(member), data)
+            entry = zipfile.ZipInfo(member)
+            entry.external_attr = (0o100755 if ".data/scripts/" in member else 0o100644) << 16
+            archive.writestr(entry, data)
             digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
             rows.append(f"{member},sha256={digest},{len(data)}\n")
         archive.writestr(zipfile.ZipInfo(f"{info}/RECORD"), "".join(rows) + f"{info}/RECORD,,\n")

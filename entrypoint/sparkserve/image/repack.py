@@ -222,7 +222,6 @@ def main() -> None:
     sites = [folder for folder in folders if folder.endswith(("site-packages", "dist-packages"))]
     main_sites = {os.path.realpath(sysconfig.get_path(name)) for name in ("purelib", "platlib")} & set(sites)
     packages = _packages(sites, main_sites)
-    _send(packages=len(packages))
     for package in packages:
         _repack(package, packages)
     _pack_extras(main_sites, packages)
