@@ -13,6 +13,7 @@ import hashlib
 import mmap
 import os
 import platform
+import signal
 import statistics
 import sys
 import tempfile
@@ -33,7 +34,7 @@ from sparkserve_mods.engram_disk.store import RowStore, Share
 MIB = 1 << 20
 VALUE_BYTES, SCALE_BYTES, HEADS, HEADER_BYTES = 256, 8, 6, 1000
 DECODE_TOKENS, PREFILL_TOKENS = 6, 4096  # one token and five drafts; one chunk
-DECODE_STEPS, PREFILL_STEPS = 100, 5
+DECODE_STEPS, PREFILL_STEPS = 50, 3
 STORE, PLAIN_MAP, RANDOM_MAP = "engram-disk", "memory map", "memory map, MADV_RANDOM"
 
 Fetch = Callable[[NDArray[np.int64]], tuple[NDArray[np.uint8], NDArray[np.uint8]]]
@@ -44,7 +45,10 @@ class Result:
     milliseconds: list[float]
     """Medians: decode and prefill of new rows, then of the same rows again."""
     memory: int
-    """Growth of the process's peak, or of its own memory plus the tables' pages in the page cache."""
+    """The tables' pages in the page cache, plus the growth of the process.
+
+    For the store that is its peak, with the cache overrun. For a map it is what one prefill chunk leaves.
+    """
     digest: str
 
 
@@ -138,9 +142,10 @@ def measure(reader: str, tables: list[Table], cache_size: int) -> Result:
         new.append(statistics.median(first for first, _ in samples))
         repeated.append(statistics.median(second for _, second in samples))
 
-    # Twice as many rows as the cache can hold.
-    for _ in range(2 * cache_size // (len(tables) * PREFILL_TOKENS * HEADS * VALUE_BYTES)):
-        timed(new_ids(PREFILL_TOKENS))
+    if not maps:
+        # Twice as many rows as the cache can hold.
+        for _ in range(2 * cache_size // (len(tables) * PREFILL_TOKENS * HEADS * VALUE_BYTES)):
+            fetch(new_ids(PREFILL_TOKENS))
     cached = sum(page_cache_bytes(table.values.path) for table in tables)
     grown = status_bytes("RssAnon") - own if maps else status_bytes("VmHWM") - resident
     return Result([*new, *repeated], grown + cached, digest.hexdigest())
@@ -151,6 +156,7 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="a folder on the drive to measure")
     parser.add_argument("--cache-mib", type=int, default=384)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the tables are deleted
     cache_size = arguments.cache_mib * MIB
     rows = -(-10 * cache_size // (2 * (VALUE_BYTES + SCALE_BYTES)))
     print(f"{platform.machine()}, {os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")

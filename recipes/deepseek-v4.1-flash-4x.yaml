@@ -62,11 +62,12 @@ cautions:
 evidence:
   - kind: flags-accepted
     detail: >-
-      With this command and a simulated sm_121, vLLM 0.35.0 builds a tiny model and loads its synthetic Engram
-      layers. On a CPU, lookups from disk equal vLLM's own for every rank of 1, 2 and 4. Neither the real
-      weights, nor a GPU kernel, nor a CUDA graph has run.
+      On a CPU that claims to be a GB10, vLLM 0.35.0 takes this command with smaller limits and no vision tower,
+      builds a tiny model and its drafter, and loads synthetic Engram layers. Lookups from disk equal vLLM's own,
+      in Triton's interpreter, for every rank of 1, 2 and 4. The real weights, GPU kernels, CUDA graphs, a
+      decoder layer and drafting have not run.
   - kind: reported
     detail: >-
       This checkpoint on four Sparks, on a patched vLLM with its own disk reader: 73.8 tok/s on code and 24.4
-      on prose, by that repository's own benchmark.
+      on prose. One stream, short prompts, temperature 0, thinking off, timed after the first token.
     source: tonyd2wild/DeepSeek-V4.1-Flash-vLLM-DGX-Spark, README.md

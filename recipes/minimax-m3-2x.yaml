@@ -41,5 +41,6 @@ cautions:
 evidence:
   - kind: flags-accepted
     detail: >-
-      With this command and a simulated sm_121, vLLM 0.35.0 loads a tiny synthetic checkpoint of the model on
-      both ranks. Neither the real weights nor any GPU kernel has run, and the context length is an estimate.
+      On a CPU that claims to be a GB10, vLLM 0.35.0 takes this command with a shorter context and loads a tiny
+      synthetic checkpoint for each rank in turn; every weight equals its source. The real weights, GPU kernels
+      and a forward pass have not run, and the context length is an estimate.

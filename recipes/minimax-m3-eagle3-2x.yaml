@@ -54,10 +54,11 @@ cautions:
 evidence:
   - kind: flags-accepted
     detail: >-
-      With this command and a simulated sm_121, vLLM 0.35.0 loads tiny synthetic checkpoints of the model and
-      the drafter, on both ranks. Neither the real weights nor any GPU kernel has run.
+      On a CPU that claims to be a GB10, vLLM 0.35.0 takes this command with a shorter context and loads tiny
+      synthetic checkpoints of the model and the drafter for each rank in turn; every weight equals its source.
+      The real weights, GPU kernels, a forward pass and drafting have not run.
   - kind: reported
     detail: >-
       These checkpoints with an fp8 cache on two Sparks, on a patched vLLM with b12x attention: about 34 tok/s
-      for one stream at a depth of 60K tokens. The tool that measured it is not recorded here.
+      at a depth of 60K tokens, with 2.96 tokens accepted in a step. The source does not name its tool.
     source: a3refaat/spark-vllm-docker, DEPLOYMENT.md

@@ -1,7 +1,7 @@
 """Linux's native asynchronous reads, described by NumPy arrays so that no Python runs per read.
 
 A prefill chunk needs about 50,000 reads, too many for threads under one interpreter lock. Docker's default
-seccomp profile allows these system calls and blocks io_uring's.
+seccomp profile allows these system calls, and since Docker 25 blocks io_uring's.
 """
 
 import ctypes

@@ -85,8 +85,11 @@ def test_the_fit_check_counts_only_resident_weights(dry_run):
     assert "286.8 GiB / 2 nodes = 143.4 GiB" in errors["weights-do-not-fit"]
 
 
-def test_deepseek_is_refused_without_the_mod(dry_run, tmp_path):
+@pytest.mark.parametrize("sized", [True, False], ids=["our recipe", "a recipe that gives no size"])
+def test_deepseek_is_refused_without_the_mod(dry_run, tmp_path, sized):
     text = (project_root() / f"recipes/{V41}.yaml").read_text()
+    if not sized:
+        text = "".join(line for line in text.splitlines(keepends=True) if "_gb:" not in line)
     (recipe := tmp_path / "in-memory.yaml").write_text(text.replace("mods: [engram-disk]", "mods: []"))
     refusal = dry_run(recipe, 4)[1]["weights-do-not-fit"]
     assert "475.9 GiB / 4 nodes = 119.0 GiB" in refusal and "= 101.6 GiB" in refusal
