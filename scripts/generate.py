@@ -7,6 +7,7 @@ import sys
 
 from sparkserve.plan.flags import extract
 from sparkserve.plan.flags.table import TABLE_FILE
+from sparkserve.plan.overview import TABLE_END, TABLE_START, catalogue_table
 from sparkserve.plan.paths import project_root
 from sparkserve.plan.recipe import json_schema
 
@@ -16,6 +17,9 @@ def main() -> None:
     parser.add_argument("--no-flags", action="store_true", help="skip the flag table, which needs vLLM")
     args = parser.parse_args()
     (project_root() / "recipes/recipe.schema.json").write_text(json.dumps(json_schema(), indent=2) + "\n")
+    page = project_root() / "docs/recipes.md"
+    text = page.read_text()
+    page.write_text(text.partition(TABLE_START)[0] + catalogue_table() + text.partition(TABLE_END)[2])
     if not args.no_flags:
         TABLE_FILE.write_bytes(subprocess.check_output([sys.executable, "-P", extract.__file__]))
 

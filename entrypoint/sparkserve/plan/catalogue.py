@@ -116,6 +116,8 @@ def parse_recipe(document: Document, name: str) -> LoadedRecipe:
         for key, value in document.data.items()
         if value is not None or key not in Recipe.model_fields
     }
+    if data.get("format") == "1":
+        data["format"] = 1
     try:
         recipe = Recipe.model_validate(data)
     except ValidationError as invalid:

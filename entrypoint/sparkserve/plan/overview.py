@@ -9,6 +9,7 @@ from sparkserve.plan.findings import Finding, Refusal, warning
 from sparkserve.plan.recipe import Recipe
 
 COLUMNS = ("Recipe", "Nodes", "Size", "Context", "Evidence")
+TABLE_START, TABLE_END = "<!-- Written by scripts/generate.py -->", "<!-- End of the generated table -->"
 _EVIDENCE = {
     "served-on-cpu": "served on a CPU",
     "kernels-on-h100": "kernels checked on an H100",
@@ -27,7 +28,8 @@ class Summary:
     def context(self) -> Any:
         if "MAX_MODEL_LEN" in self.recipe.settings:
             return self.recipe.setting("MAX_MODEL_LEN").default
-        return self.recipe.args.get("max-model-len")
+        length = self.recipe.args.get("max-model-len")
+        return int(length) if isinstance(length, str) and length.isdecimal() and len(length) < 12 else length
 
     def cells(self) -> tuple[str, ...]:
         size, context = self.recipe.model.size_gb, self.context
@@ -61,3 +63,15 @@ def summaries(folder: Path | None = None) -> tuple[list[Summary], list[Finding]]
             message = f"{name} is left out: {refusal.findings[0].message}"
             findings.append(warning("bad-recipe", message, f"Run `sparkserve check {name}`."))
     return found, findings
+
+
+def catalogue_table() -> str:
+    """The shipped recipes in Markdown, between the marks that `scripts/generate.py` looks for."""
+    found, findings = summaries()
+    if findings:
+        raise Refusal(*findings)
+    rows = [("Recipe", "What it serves", *COLUMNS[1:]), ("---",) * (len(COLUMNS) + 1)]
+    for summary in found:
+        link = f"[`{summary.name}`](../recipes/{summary.name}.yaml)"
+        rows.append((link, summary.recipe.description or "", *summary.cells()[1:]))
+    return "\n".join([TABLE_START, *(f"| {' | '.join(row)} |" for row in rows), TABLE_END])

@@ -3,7 +3,10 @@
 Such a recipe's `args` only describe what the command passes to vLLM, and its `env` carries the settings.
 """
 
+from collections.abc import Mapping
+
 from sparkserve.plan.arguments import SETTING_OF, Arguments
+from sparkserve.plan.entries import Entry
 from sparkserve.plan.findings import Finding, error
 from sparkserve.plan.flags.words import Argument
 from sparkserve.plan.recipe import Image
@@ -14,7 +17,7 @@ _ADDRESS = ("--host", "--port")
 
 
 def own_command(
-    image: Image, arguments: Arguments, model_path: str | None
+    image: Image, arguments: Arguments, model_path: str | None, user_env: Mapping[str, Entry]
 ) -> tuple[tuple[str, ...], list[Finding]]:
     recipe, name = arguments.loaded.recipe, arguments.loaded.name
     carried = names_in(list(recipe.env.values()))
@@ -23,11 +26,17 @@ def own_command(
     if model_path:
         message = f"{name} cannot honour MODEL_PATH: its image chooses where the weights lie"
         findings.append(error("not-honoured", message, "Remove the setting, or use a recipe on our image."))
+    for variable in user_env.keys() & recipe.env.keys():
+        if settings := sorted(names_in(recipe.env[variable]) & set(SETTING_OF.values())):
+            message = f"{user_env[variable]} would hide {settings[0]} from the image's command"
+            findings.append(error("reserved-env", message, f"Remove it and set {settings[0]}."))
     for flag, argument in arguments.flags.items():
         setting = SETTING_OF.get(flag)
         ours = flag in (*_ADDRESS, "--middleware") or (flag == SHARE and SHARE[2:] not in recipe.args)
         if not (ours or flag in arguments.from_user) or (flag in _ADDRESS and image.port):
             continue
+        if flag == "--tensor-parallel-size" and argument.values == ("1",):
+            continue  # such a recipe has one node anyway
         as_setting = argument.origin.startswith(f"{setting}, ") or flag not in arguments.from_user
         if setting in carried and as_setting and len(argument.values) == 1:
             continue

@@ -116,7 +116,7 @@ class _Planner:
             addresses[: sizes.ranks(arguments)], argv, env, settings, recipe.device, request.node_env
         )
         if recipe.image and recipe.image.command:
-            command, findings = own_command(recipe.image, arguments, settings.MODEL_PATH)
+            command, findings = own_command(recipe.image, arguments, settings.MODEL_PATH, self.user_env)
             self.findings += findings
             nodes, self.of_image = (replace(nodes[0], command=command),), set(recipe.env)
         else:

@@ -1,5 +1,6 @@
 """Load YAML within fixed limits, remembering each key's line and noticing repeated keys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from sparkserve.plan.findings import Refusal, refuse
 
 MAX_DEPTH = 32
 MAX_NODES = 20_000
+
+_NO_BREAK_SPACE = re.compile(r"(?m)^ *(?:-|[\w-]+:)?\u00a0")
+_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
 
 KeyPath = tuple[str | int, ...]
 
@@ -45,6 +49,7 @@ class Document:
 
 
 def load_yaml(text: str, label: str) -> Document:
+    text = _unpasted(text, label)
     try:
         _check_limits(text, label)
         loader = _Loader(text)
@@ -58,6 +63,15 @@ def load_yaml(text: str, label: str) -> Document:
     pairs = root.value if isinstance(root, yaml.MappingNode) else ()
     blocks = frozenset((key.value,) for key, value in pairs if getattr(value, "style", None) == "|")
     return Document(label, data, lines, tuple(duplicates), blocks)
+
+
+def _unpasted(text: str, label: str) -> str:
+    """A file copied from a web page may keep its Markdown fence, or have no-break spaces for spaces."""
+    if found := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        message = f"{label}, line {line} has a no-break space, as a web page prints it"
+        raise refuse("pasted-punctuation", message, "Replace each U+00A0 in the file with a plain space.")
+    return _FENCE.sub("", text) if text.lstrip().startswith("```") else text
 
 
 def _check_limits(text: str, label: str) -> None:

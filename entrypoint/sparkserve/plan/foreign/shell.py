@@ -21,10 +21,11 @@ _TOKEN = re.compile(
     | \\(?P<escaped>.)
     | {_VARIABLE}
     | (?P<plain>[^ \t\n;&|<>()`$'"\\]+|\$(?=\s|\Z))""",
-    re.VERBOSE | re.DOTALL,
+    re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _QUOTED = re.compile(
-    rf"""\\(?P<escaped>[$`"\\\n]) | {_VARIABLE} | (?P<plain>[^$`\\]+|\\|\$(?![\w({{@*#?!$]))""", re.VERBOSE
+    rf"""\\(?P<escaped>[$`"\\\n]) | {_VARIABLE} | (?P<plain>[^$`\\]+|\\|\$(?![\w({{@*#?!$]))""",
+    re.VERBOSE | re.ASCII,
 )
 _CONSTRUCTS = {
     "$((": "arithmetic",

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sparkserve.plan.entries import NAME, clip, is_secret
+from sparkserve.plan.entries import clip
 from sparkserve.plan.findings import Finding, Refusal, error, nearest, warning
 from sparkserve.plan.flags.table import FlagTable
-from sparkserve.plan.flags.words import SECRET_FLAGS, Argument
+from sparkserve.plan.flags.words import Argument
 from sparkserve.plan.foreign import flags as reading
 from sparkserve.plan.foreign.braces import as_word, fill_as_eugr, fill_as_sparkrun
 from sparkserve.plan.foreign.command import read_call
+from sparkserve.plan.foreign.env import Env
 from sparkserve.plan.foreign.keys import read_keys
 from sparkserve.plan.foreign.overrides import apply_overrides
 from sparkserve.plan.templates import literal
@@ -33,9 +34,6 @@ SETTING_OF_VALUE = {
 ON_NATIVE_EXECUTOR = "Nothing: the nodes join through vLLM's own executor, which needs no Ray."
 
 _SERVED = "--served-model-name"
-_REFERENCE = re.compile(r"\$\{?([A-Za-z_]\w*)(?::?-)?\}?")
-_LAUNCH_FIELD = re.compile(r"\{((?:config|launch)\.\w+)\}")
-_SECRET_VARIABLES = {"VLLM_API_KEY": "--api-key", "API_KEY": "--api-key", "HF_TOKEN": "--hf-token"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,6 @@ class _Translator:
         if any(finding.code == "other-engine" for finding in self.findings):
             raise Refusal(*self.findings)
         self.lines: dict[KeyPath, int] = {}
-        self.env: dict[str, str] = {}
 
         chosen = dict(situation.values)
         if situation.nodes == 1:
@@ -77,13 +74,14 @@ class _Translator:
         self.keys, findings = apply_overrides(self.keys, before, nodes, source)
         self.findings += findings
         self.values = _overlay(self.keys.defaults, chosen)
+        self.env = Env(source, self.findings)
+        self.env.read(self.keys, self.values, nodes)
 
     def recipe(self) -> dict[str, Any]:
         keys = self.keys
-        self._read_env()
         flags = self._from_command(keys.command) if keys.command else self._from_defaults()
         self.findings += flags.findings
-        self._settle_secrets(flags)
+        self.env.settle_secrets(flags, self.table, has_key="API_KEY" in self.situation.variables)
         self._settle_nodes(flags)
         names = as_word(self.values.get("served_model_name") or "").split()
         if names and not keys.is_eugr and _SERVED not in flags.arguments:
@@ -107,7 +105,7 @@ class _Translator:
             "args": {
                 name.removeprefix("--"): _as_value(argument) for name, argument in flags.arguments.items()
             },
-            "env": {name: literal(value) for name, value in self.env.items()},
+            "env": {name: literal(value) for name, value in self.env.values.items()},
         }
         self._map_lines(flags)
         return data | {key: value for key, value in optional.items() if value}
@@ -147,13 +145,13 @@ class _Translator:
             if not re.search(rf"[{{.]{re.escape(name.partition('.')[0])}[}}:]", mentioned):
                 message = f"-o {clip(name, 80)} has no effect: the command never mentions it ({where})"
                 self.findings.append(error("unused-option", message, "Pass vLLM's flag itself, after --."))
-        call = read_call(text, {**self.env, **self.situation.variables}, self._where)
+        call = read_call(text, {**self.env.values, **self.situation.variables}, self._where)
         self.findings += call.findings
         for name, word in call.env.items():
             if word is None:
-                self.env.pop(name, None)
+                self.env.values.pop(name, None)
             else:
-                self._set_variable(name, word.text, self._line(word.line), expanded=True)
+                self.env.set(name, word.text, self._line(word.line))
         return reading.from_command(call.words, self.keys.model, self.table, self._where)
 
     def _from_defaults(self) -> reading.Flags:
@@ -170,61 +168,6 @@ class _Translator:
                 self.lines["args", reading.PARALLEL.get(key, key.replace("_", "-")).removeprefix("--")] = line
         return flags
 
-    def _read_env(self) -> None:
-        fields = {f"config.{key}": as_word(value) for key, value in self.values.items()}
-        launch = {"model_path": self.keys.model, "model_revision": self.keys.model_revision}
-        fields |= {f"launch.{key}": value for key, value in launch.items() if value}
-        fields["launch.num_nodes"] = str(self.situation.nodes or self.keys.fewest_nodes)
-        for name, value in self.keys.env.items():
-            text = "" if value is None else as_word(value)
-            for unknown in set(_LAUNCH_FIELD.findall(text)) - fields.keys():
-                message = f"{{{unknown}}} has no value here ({self.source.where('env', name)})"
-                self.findings.append(
-                    error("unknown-placeholder", message, "Write the value, or delete the line.")
-                )
-            text = _LAUNCH_FIELD.sub(lambda found: fields.get(found[1], found[0]), text)
-            self._set_variable(name, text, self.source.lines.get(("env", name)), expanded=False)
-
-    def _set_variable(self, name: str, text: str, line: int | None, *, expanded: bool) -> None:
-        where = f"{self.source.label}, line {line}" if line else self.source.label
-        whole, first = _REFERENCE.fullmatch(text), _REFERENCE.search(text)
-        if not NAME.fullmatch(name):
-            message = f"{clip(name, 80)!r} is not a variable's name ({where})"
-            self.findings.append(error("bad-recipe", message, "Use letters, digits and _."))
-        elif whole and (whole[1] == name or (name in _SECRET_VARIABLES and is_secret(whole[1]))):
-            pass  # it only hands the user's own value on, as `.env` and `-e` do
-        else:
-            if first and not expanded and not is_secret(name):
-                report = error if name.endswith("PATH") else warning
-                message = f"{name} mentions ${first[1]}, which no shell will expand ({where})"
-                self.findings.append(report("unexpanded-env", message, "Write the whole value out."))
-            self.env[name] = text
-            if line:
-                self.lines["env", name] = line
-
-    def _settle_secrets(self, flags: reading.Flags) -> None:
-        """A key written in the file goes through the flags, from where the planner takes every secret."""
-        for name in _SECRET_VARIABLES.keys() & self.env.keys():
-            if self.env[name].strip() and (flag := _SECRET_VARIABLES[name]) not in flags.arguments:
-                flags.add(Argument(self.table.spellings[flag], (self.env[name],), ""), 0)
-            if self.env[name].strip():
-                del self.env[name]
-        for flag, argument in list(flags.arguments.items()):
-            names = [name for name in _REFERENCE.findall(" ".join(argument.values)) if is_secret(name)]
-            if not names:
-                continue
-            setting = SECRET_FLAGS.get(flag)
-            if setting:
-                del flags.arguments[flag]
-            if setting is None or (setting == "API_KEY" and setting not in self.situation.variables):
-                message = f"{flag} needs a shell for ${names[0]} ({argument.origin})"
-                fix = (
-                    f"Set {setting} in .env."
-                    if setting
-                    else "Keep secrets out of flags: anyone can read them."
-                )
-                self.findings.append(error("needs-shell", message, fix))
-
     def _settle_nodes(self, flags: reading.Flags) -> None:
         executor = flags.arguments.pop(EXECUTOR, None)
         if executor and executor.values == ("ray",) and (self.situation.nodes or 1) > 1:
@@ -233,6 +176,7 @@ class _Translator:
             )
         own = self.keys.defaults.get("tensor_parallel")
         lowered = flags.value(reading.PARALLEL["tensor_parallel"]) == "1" and _product([own]) > 1
+        lowered = lowered and "{tensor_parallel" in (self.keys.command or "{tensor_parallel}")
         if lowered and "tensor_parallel" not in self.situation.values and self.keys.fewest_nodes == 1:
             self.findings.append(dropped_to_one_gpu(own, self.source.where("defaults", "tensor_parallel")))
 
@@ -280,6 +224,7 @@ class _Translator:
         self.lines |= {
             ours: self.source.lines[path] for ours, path in theirs.items() if path in self.source.lines
         }
+        self.lines |= {("env", name): line for name, line in self.env.lines.items()}
         for name, line in flags.lines.items():
             if number := self._line(line):
                 self.lines.setdefault(("args", name.removeprefix("--")), number)
@@ -301,8 +246,17 @@ def _overlay(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str
     for name, value in chosen.items():
         key, dot, inner = name.partition(".")
         whole = _json_object(values.get(key)) if dot else None
-        values[key if whole is not None else name] = value if whole is None else whole | {inner: value}
+        values[key if whole is not None else name] = (
+            value if whole is None else whole | {inner: _typed(value)}
+        )
     return values
+
+
+def _typed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _json_object(value: Any) -> dict[str, Any] | None:

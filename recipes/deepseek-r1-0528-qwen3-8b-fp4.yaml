@@ -1,0 +1,28 @@
+# yaml-language-server: $schema=recipe.schema.json
+format: 1
+description: DeepSeek-R1-0528-Qwen3-8B with NVFP4 weights, a small reasoning model
+model:
+  repo: NVFP4/DeepSeek-R1-0528-Qwen3-8B-FP4  # no revision is known, so the first download's is held
+settings:
+  MAX_MODEL_LEN: 16384
+  GPU_MEMORY_UTILIZATION: 0.7
+args:
+  # The checkpoint's config.json names no quant_method, so vLLM would load it as unquantized and fail on a
+  # shape. An override replaces the whole section, so the rest is repeated here.
+  hf-overrides:
+    quantization_config:
+      quant_method: modelopt
+      quant_algo: NVFP4
+      ignore: [lm_head]
+      kv_cache_scheme: {type: float, num_bits: 8, dynamic: false}
+  enable-prefix-caching: true
+  enable-prompt-tokens-details: true
+  reasoning-parser: deepseek_r1
+essential: [hf-overrides]
+warmup: [sampling]
+capabilities: [chat, knowledge, reasoning]
+evidence:
+  - kind: flags-accepted
+    detail: >-
+      For a simulated sm_121 and a config.json of the published shape, vLLM 0.35.0 resolves this command to
+      modelopt_fp4 with an fp8 cache. The weights have not been loaded.

@@ -1,0 +1,34 @@
+# yaml-language-server: $schema=recipe.schema.json
+format: 1
+description: OpenAI's gpt-oss-120b with its MXFP4 experts, on one Spark
+model:
+  repo: openai/gpt-oss-120b
+  revision: b5c939de8f754692c1647ca79fbf85e8c1e70f8a  # as several owners report it; not checked against the Hub
+  size_gb: 65
+  exclude: ["original/*", "metal/*"]
+settings:
+  MAX_MODEL_LEN: 131072
+  GPU_MEMORY_UTILIZATION: 0.7
+  MAX_NUM_BATCHED_TOKENS: 8192
+args:
+  moe-backend: marlin
+  attention-backend: TRITON_ATTN
+  kv-cache-dtype: fp8
+  enable-prefix-caching: true
+  enable-prompt-tokens-details: true
+  reasoning-parser: openai_gptoss
+  tool-call-parser: openai
+  enable-auto-tool-choice: true
+essential: [enable-auto-tool-choice]
+warmup: [sampling]
+capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
+evidence:
+  - kind: flags-accepted
+    detail: >-
+      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121, with a made-up
+      config.json of this architecture. It has not run on a GPU.
+  - kind: reported
+    detail: >-
+      These backends on one Spark, on NVIDIA's vLLM 0.19 image at a memory share of 0.87: 57 to 60 tok/s, by
+      a method that we have not seen. Another owner saw the Marlin path hang or grow to 118 GB.
+    source: conselara.dev/notes/dgx-spark-benchmarks; spark-arena/recipe-registry, issue 17
