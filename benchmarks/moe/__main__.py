@@ -179,6 +179,8 @@ def main() -> int:
             run = benchmark(arguments)
         except (KernelError, torch.OutOfMemoryError, torch.AcceleratorError) as error:
             note(f"Stopped: {error}")
+            if not arguments.no_peers:
+                note("If a peer caused this or memory ran out, try --no-peers.")
             return 1
 
     print(run.as_json().rstrip() if arguments.json else report.markdown(run, arguments.details))
