@@ -22,8 +22,8 @@ def execute(args: argparse.Namespace) -> int:
         from sparkserve.cli import list as catalogue
 
         return catalogue.execute(args)
-    if args.discover and (status := _discover(args)):
-        return status
+    if args.discover:
+        _discover(args)
     if args.show_env and (status := _show_env(args)):
         return status
     if (args.discover or args.show_env) and args.recipe is None:
@@ -83,13 +83,13 @@ def _report(plan: Plan, args: argparse.Namespace) -> int:
     return 0 if plan.ok else 1
 
 
-def _discover(args: argparse.Namespace) -> int:
+def _discover(args: argparse.Namespace) -> None:
     if args.dry_run:
         say("--discover is left out: a dry run opens no connection.")
-        return 0
+        return
     from sparkserve.cli.discover import discover
 
-    return discover(args.config or working_folder() / ".env") or 0
+    discover(args.config or working_folder() / ".env")
 
 
 def _show_env(args: argparse.Namespace) -> int:

@@ -49,8 +49,10 @@ def _from_launcher() -> Validation:
     order = Order.decode(env.pop(ORDER_VARIABLE))
     # The image may bring variables that the launcher never saw.
     entries, _ = environment.choose_entries((), env, ())
+    # Another image has run with the empty variables that it sets itself, and its user cannot remove them.
+    judged = [entry for name, entry in entries.items() if not order.recipe.image or name in order.variables]
     findings = [
-        *environment.check_not_empty(entries.values(), order.allow_empty),
+        *environment.check_not_empty(judged, order.allow_empty),
         *environment.check_arch(entries.get(environment.ARCH_VARIABLE)),
     ]
     return Validation(order.name, order, env, findings)

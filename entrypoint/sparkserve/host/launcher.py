@@ -22,7 +22,6 @@ from sparkserve.host.waiting import Started, await_supervisor
 from sparkserve.image import docker
 from sparkserve.image.files import exclusive
 from sparkserve.image.native import ensure_engine_venv
-from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.findings import Finding, Refusal, has_errors, refuse
 from sparkserve.plan.launch import Launch, flag_value
 from sparkserve.plan.paths import state_root
@@ -31,7 +30,7 @@ from sparkserve.plan.request import Request
 
 
 def start(launch: Launch, *, want_native: bool, say: Say) -> Started:
-    if want_native and replace(launch.container, name=None) != ContainerOptions():
+    if want_native and launch.container.need_container:
         fix = "Leave --native out, or those options."
         raise refuse("needs-container", "-v, -p, --no-cache-dirs and the limits need a container", fix)
     folder = state_root() / launch.name
@@ -104,6 +103,8 @@ def download(launch: Launch, say: Say, *, afresh: bool = False) -> None:
     if (folder := model_folder(launch)) and not os.path.exists(folder):
         fix = "Set MODEL_PATH to the folder with config.json, or mount it there with -v."
         raise refuse("model-path", f"{folder} is not a folder", fix)
+    if not launch.recipe.model.download:
+        say(f"{launch.recipe.model.repo} is downloaded by the server itself, during its first boot.")
     for weights in weights_of(launch.recipe, launch.nodes[0].argv):
         if weights.repo == launch.recipe.model.repo and weights.size is None:
             _check_fit(launch, weights)
@@ -166,11 +167,7 @@ def _image(launch: Launch, say: Say, afresh: bool = False) -> str | None:
 
 def _fall_back(launch: Launch, problem: Finding, say: Say) -> None:
     """A CPU recipe needs no container. For a GPU recipe, native mode is the user's own decision."""
-    if (
-        launch.recipe.device == "gpu"
-        or launch.recipe.needs_container
-        or launch.container != ContainerOptions()
-    ):
+    if launch.recipe.device == "gpu" or launch.recipe.needs_container or launch.container.need_container:
         raise Refusal(problem)
     say(f"Running natively, without a container: {problem.message}")
 

@@ -65,7 +65,7 @@ def find_recipe(reference: str, folder: Path) -> Path:
     known = catalogue(folder)
     if reference in known:
         return known[reference]
-    for base in (Path(), folder, folder / "recipes", project_root() / "recipes"):
+    for base in (Path(), folder, folder / "recipes", project_root() / "recipes", Path("recipes")):
         for suffix in ("", *_SUFFIXES):
             if os.path.exists(path := base / f"{reference}{suffix}") and not path.is_dir():
                 return path

@@ -58,6 +58,10 @@ class ContainerOptions:
     keep_compile_cache: bool = True
     name: str | None = None
 
+    @property
+    def need_container(self) -> bool:
+        return bool(self.volumes or self.ports or self.limits or not self.keep_compile_cache)
+
 
 def check_options(options: ContainerOptions, nodes: int) -> Iterator[Finding]:
     for volume in options.volumes:

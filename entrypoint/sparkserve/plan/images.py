@@ -32,7 +32,11 @@ def choose_image(loaded: LoadedRecipe, named: Entry | None, seen: Sighting) -> C
     findings: list[Finding] = []
     if named:
         name, where = named.value.strip(), f"RECIPE_IMAGE, {named.origin}"
-        image = image.model_copy(update={"name": name, "build_args": []}) if image else Image(name=name)
+        image = (
+            image.model_copy(update={"name": name, "build_args": []})
+            if image
+            else Image.model_validate({"name": name})
+        )
     if image and image.name == OURS:
         if image.command:
             message = f"{loaded.name} starts through another image's own command, which ours lacks ({where})"

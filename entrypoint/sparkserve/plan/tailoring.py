@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from sparkserve.plan import script_mods
 from sparkserve.plan.catalogue import LoadedRecipe, catalogue, load_recipe, read_foreign
@@ -91,7 +92,7 @@ def _situation(
 ) -> Situation:
     """The user's settings reach the template too, which may use one value in several flags."""
     tuned, accepted, _ = resolve_tunables(loaded.recipe, given, locked_table())
-    values = dict(request.values)
+    values: dict[str, Any] = dict(request.values)
     for key, name in SETTING_OF_VALUE.items():
         if name in (accepted if name in FLAG_SETTINGS else given):
             value = tuned[name] if name in FLAG_SETTINGS else getattr(settings, name)

@@ -19,6 +19,7 @@ FROM {base}
 RUN --mount=target=/build python3 -m venv --without-pip /opt/theirs \\
     && cd /opt/theirs/lib/python3*/site-packages && cp /build/engine vllm.py && cp /build/pydantic . \\
     && mv pydantic pydantic.py && install -m 755 /build/start /opt/start
+ENV VLLM_BUILD_URL=""
 WORKDIR /workspace/vllm
 ENTRYPOINT ["/opt/start"]
 """

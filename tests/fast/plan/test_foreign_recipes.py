@@ -8,7 +8,10 @@ import yaml
 from sparkserve.cli.main import main
 from sparkserve.container.order import Order
 from sparkserve.container.prepare import pinned, weights_of
+from sparkserve.host import launcher
+from sparkserve.plan.findings import Refusal
 from tests.support.foreign import USUAL, eugr, flags, run
+from tests.support.mock_hub import REPO, MockHub
 from tests.support.planning import codes, only, plan
 
 TP = "--tensor-parallel-size"
@@ -194,3 +197,31 @@ def test_files_as_they_come_from_a_web_page(tmp_path):
     assert plan(tmp_path, f"```yaml\n{eugr(SOLO)}```\n").findings == ()
     assert plan(tmp_path, 'format: "1"\nmodel: {repo: a/b}\n').findings == ()
     assert "line 2" in only(plan(tmp_path, eugr().replace("model: ", "model:\u00a0")), "pasted-punctuation")
+
+
+def test_our_format_without_its_first_line_is_not_taken_for_sparkruns(tmp_path):
+    assert "missing-key" in codes(plan(tmp_path, "model: a/b\nargs: {seed: 1}\n"))
+
+
+def test_the_entrypoint_under_plain_compose_reads_a_foreign_file(tmp_path, monkeypatch, capsys):
+    def check(**options):
+        (tmp_path / "theirs.yaml").write_text(eugr(**options))
+        status, result = main(["entrypoint", "--json"]), json.loads(capsys.readouterr().out)
+        return status, sorted(
+            {finding["code"] for finding in result["findings"]} & {"our-image", "needs-image"}
+        )
+
+    (tmp_path / ".env").write_text("RECIPE=theirs.yaml\nCUTE_DSL_ARCH=sm_121a\n")
+    monkeypatch.chdir(tmp_path)
+    assert check(container="vllm-node") == (0, ["our-image"])
+    assert check(container="example.invalid/vllm") == (1, ["needs-image"])
+
+
+def test_weights_that_cannot_fit_are_refused_from_the_hubs_listing(tmp_path):
+    with MockHub() as hub:
+        hub.publish({"config.json": b"{}", "model.safetensors": bytes(100_000)})
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "GPU_MEMORY_UTILIZATION": "0.00000001"}
+        launch = plan(tmp_path, eugr().replace("org/model", REPO), e=env).accepted()
+        with pytest.raises(Refusal, match="weights-do-not-fit"):
+            launcher.download(launch, print)
+        assert hub.downloads == []

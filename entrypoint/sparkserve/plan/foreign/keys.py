@@ -105,7 +105,8 @@ class Keys(BaseModel):
 
 
 def is_foreign(data: Mapping[Any, Any]) -> bool:
-    return "format" not in data and (bool(_MARKS & data.keys()) or isinstance(data.get("model"), str))
+    bare = isinstance(data.get("model"), str) and not data.keys() & {"args", "settings"}
+    return "format" not in data and (bare or bool(_MARKS & data.keys()))
 
 
 def with_includes(document: Document, path: Path, depth: int = 0) -> Document:
