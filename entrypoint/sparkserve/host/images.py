@@ -77,9 +77,7 @@ def _pull(image: Image, say: Say) -> None:
     with docker.start("pull", "--", image.name, stdout=sys.stderr.fileno(), stderr=subprocess.PIPE) as pull:
         errors = pull.communicate()[1].decode(errors="replace").strip()
     if pull.returncode:
-        fix = (
-            "Check the name and the network, `docker login` if it is private, or `docker load` a saved copy."
-        )
+        fix = "Check the name, the network and `docker login`. Or `docker load` a copy, and name it with -t."
         raise refuse("image-unavailable", f"cannot pull {image.name}: {errors[-500:]}", fix)
 
 

@@ -98,7 +98,7 @@ def check_engine_variables(
             )
         elif name in table.removed_variables:
             yield report("removed-env", f"vLLM {table.vllm} stops on {entry}", table.removed_variables[name])
-        elif name == "VLLM_USE_V2_MODEL_RUNNER" and name not in table.variables:
+        elif name == "VLLM_USE_V2_MODEL_RUNNER" and table.locked and name not in table.variables:
             if entry.value != "1":
                 yield report(
                     "removed-env", f"vLLM {table.vllm} stops on {entry}", "Remove it; one runner is left."

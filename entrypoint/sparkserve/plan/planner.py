@@ -131,11 +131,16 @@ class _Planner:
             nodes=nodes,
             host=access.host,
             port=access.port,
-            host_env={**request.inherited, **{name: e.value for name, e in self.given.items()}, **env},
+            host_env=self._host_env(env),
             listen=access.listen,
             container=container,
             engine_id=request.image.image_id if isinstance(request.image, Engine) else None,
         )
+
+    def _host_env(self, env: Mapping[str, str]) -> dict[str, str]:
+        """A recipe that keeps its engine offline still has its weights downloaded."""
+        downloading = {name: value for name, value in env.items() if not name.endswith("_OFFLINE")}
+        return {**self.request.inherited, **{name: e.value for name, e in self.given.items()}, **downloading}
 
     def _check_sizes(self, arguments: Arguments, available: int) -> Iterator[Finding]:
         listing = self.given.get("CLUSTER_NODES")

@@ -26,6 +26,8 @@ def mod_name(reference: str) -> str:
 def locate(reference: str, recipe: Path | None, folder: Path) -> Path | None:
     """Beside the recipe, in the checkout that holds it, or in ours. A leading `mods/` is optional."""
     bases = [*(recipe.absolute().parents[:_LEVELS] if recipe else ()), folder.absolute()]
+    if reference.startswith("@"):  # sparkrun's @registry/path, of which only a local copy can be used
+        reference = reference.partition("/")[2] or reference
     paths = [base / middle / os.path.expanduser(reference) for base in bases for middle in ("", "mods")]
     scripted = next((path for path in paths if os.path.isfile(path / SCRIPT) or os.path.isfile(path)), None)
     return scripted or next(filter(os.path.isdir, paths), None)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import zipfile
 from pathlib import Path
 
@@ -116,3 +117,15 @@ def test_an_absent_local_tag_is_explained(owner):
     refused = owner.run("run", owner.recipe, status=1).stderr
     assert f"error: {owner.image} " in refused
     assert "--skip-mods all" in refused
+
+
+def test_an_image_that_cannot_be_pulled_or_has_no_vllm_is_refused(owner, base_image):
+    owner.recipe.write_text("recipe_version: 1\ncontainer: vllm-node\ncommand: vllm serve a/b\n")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        image = f"127.0.0.1:{closed.getsockname()[1]}/vllm:latest"
+        assert (
+            "[image-unavailable]"
+            in owner.run("run", owner.recipe, "--build-only", "-t", image, status=1).stderr
+        )
+    assert "has no vLLM" in owner.run("run", owner.recipe, "--build-only", "-t", base_image, status=1).stderr

@@ -225,3 +225,10 @@ def test_weights_that_cannot_fit_are_refused_from_the_hubs_listing(tmp_path):
         with pytest.raises(Refusal, match="weights-do-not-fit"):
             launcher.download(launch, print)
         assert hub.downloads == []
+
+
+def test_the_containers_variables_do_not_steer_the_hosts_download(tmp_path):
+    result = plan(tmp_path, eugr(SOLO, "env: {HF_HOME: /root/.cache/huggingface, HF_HUB_OFFLINE: 1}"))
+    assert "HF_HOME" in only(result, "key-not-followed", "warning")
+    assert result.launch.nodes[0].env["HF_HUB_OFFLINE"] == "1"
+    assert not result.launch.host_env.keys() & {"HF_HOME", "HF_HUB_OFFLINE"}

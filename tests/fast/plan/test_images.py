@@ -201,3 +201,12 @@ def test_the_example_in_the_docs_plans(tmp_path):
     page = (project_root() / "docs/recipes.md").read_text()
     assert plan(tmp_path, page.partition("```yaml\n")[2].partition("```")[0]).findings == ()
     assert [key for key in (*Recipe.model_fields, *Image.model_fields) if f"`{key}`" not in page] == []
+
+
+def test_an_older_vllms_form_of_a_value_only_warns(tmp_path):
+    def level(value):
+        return levels(plan(tmp_path, eugr(f"{SERVE} --limit-mm-per-prompt {value}", container="old")))[
+            "bad-json"
+        ]
+
+    assert (level("image=4"), level("'{{image: 4}}'")) == ("warning", "error")

@@ -63,8 +63,9 @@ def check_values(argument: Argument, table: FlagTable) -> list[Finding]:
         try:
             convert(argument.flag, text)
         except BadValue as bad:
-            # Another vLLM may know more choices and keys, but its numbers and JSON are the same.
-            sure = table.exact or bad.code in ("bad-json", "bad-value")
+            # Another vLLM may know more choices, keys and forms, but its numbers and JSON are the same.
+            meant_as_json = bad.code == "bad-json" and text.lstrip().startswith(("{", "["))
+            sure = table.exact or meant_as_json or bad.code == "bad-value"
             message = f"{argument} {bad.reason} ({argument.origin})"
             findings.append((error if sure else warning)(bad.code, message, bad.fix))
     return findings

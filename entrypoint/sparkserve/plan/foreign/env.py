@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparkserve.plan.entries import NAME, clip, is_secret
+from sparkserve.plan.environment import HOST_VARIABLES
 from sparkserve.plan.findings import Finding, error, warning
 from sparkserve.plan.flags.table import FlagTable
 from sparkserve.plan.flags.words import SECRET_FLAGS, Argument
@@ -55,6 +56,12 @@ class Env:
         whole = _REFERENCE.fullmatch(text)
         if whole and (whole[1] == name or (name in _FLAG_OF and is_secret(whole[1]))):
             return  # it only hands the user's own value on, as `.env` and `-e` do
+        if name in HOST_VARIABLES:
+            message = f"{name} is left out of {self.source.label}: it names another launcher's folder"
+            self.findings.append(
+                warning("key-not-followed", message, "Nothing; sparkserve mounts the caches.")
+            )
+            return
         self.values[name] = text
         if line:
             self.lines[name] = line

@@ -146,7 +146,7 @@ def _merge(below: Mapping[Any, Any], above: Mapping[Any, Any], level: int) -> di
 
 
 def read_keys(document: Document) -> tuple[Keys, list[Finding]]:
-    data = {key: value for key, value in document.data.items() if value is not None}
+    data = {key: value for key, value in document.data.items() if value not in (None, "", [], {})}
     findings = list(_review(data, document))
     try:
         return Keys.model_validate({key: data[key] for key in Keys.model_fields if key in data}), findings
