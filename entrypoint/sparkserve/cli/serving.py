@@ -17,6 +17,7 @@ from sparkserve.plan.launch import Launch, Plan
 from sparkserve.plan.request import Request
 
 _SECONDS_BETWEEN_LINES = 30
+_PEER_PATIENCE = 45
 
 
 class _Progress:
@@ -81,9 +82,18 @@ def _start(request: Request, plan: Plan, native: bool) -> tuple[Plan, Started]:
 
 
 def _await(started: Started) -> State:
-    progress = _Progress()
+    progress, asked = _Progress(), False
+
+    def show(state: State) -> None:
+        nonlocal asked
+        if state.phase == "peers" and time.time() - state.phase_since > _PEER_PATIENCE and not asked:
+            asked = True
+            progress.end()
+            _say_how_workers_are(started.folder.name)
+        progress.show(state)
+
     try:
-        state = await_answer(started, progress.show)
+        state = await_answer(started, show)
     except Refusal:
         progress.end()
         server = servers.look_up(started.folder.name)
@@ -95,6 +105,14 @@ def _await(started: Started) -> State:
         raise
     progress.end()
     return state
+
+
+def _say_how_workers_are(name: str) -> None:
+    """SSH may still reach a worker that the head does not hear, as behind a firewall."""
+    server = servers.look_up(name)
+    if roster := ranks.roster_of(server):
+        for rank in ranks.look_at(server, roster)[1:]:
+            say(f"rank {rank.number} on {rank.address}: {rank.summary}")
 
 
 def _print_address(launch: Launch, model: str) -> None:

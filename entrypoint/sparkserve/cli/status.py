@@ -10,7 +10,7 @@ from sparkserve.host.cluster.ranks import Rank, first_failure, look_at, roster_o
 from sparkserve.host.cluster.roster import Roster
 from sparkserve.host.cluster.ssh import on_all
 from sparkserve.host.servers import Server, find_server, list_servers
-from sparkserve.plan.findings import Finding, Refusal
+from sparkserve.plan.findings import Finding, Refusal, warning
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,15 @@ class _Entry:
     def problems(self) -> list[Finding]:
         """What kept a file from being read, or a node from being asked."""
         unasked = [replace(rank.problem, level="warning") for rank in self.ranks if rank.problem]
-        return [*self.server.findings, *unasked]
+        strays = [
+            warning(
+                "stray-rank",
+                f"rank {member.rank} of an earlier start may still run on {member.address}",
+                f"`sparkserve stop {self.server.name}` tries that node again, and stops the others too.",
+            )
+            for member in (self.roster.strays if self.roster else ())
+        ]
+        return [*self.server.findings, *unasked, *strays]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """Who serves on a node, and where that user's folders are."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def site_of(node: Node, sections: Mapping[str, str], entries: Iterable[Entry]) -
     env |= {entry.name: entry.value for entry in entries if entry.name in _CACHE_VARIABLES}
     home = Path(env.get("HOME", "/"))
     # An SSH command starts in the home folder, so a relative path begins there too.
-    env = {name: str(home / value.removeprefix("~/")) for name, value in env.items()}
+    env = {name: str(home / re.sub(r"^~(/|$)", "", value)) for name, value in env.items()}
     cache = Path(env.get("XDG_CACHE_HOME") or home / ".cache")
     state = Path(env.get("SPARKSERVE_STATE") or cache / "sparkserve-state")
     return Site(sections["user"], hf_home(env), hub_cache(env), state, node.docker_host)

@@ -78,7 +78,8 @@ def _link_locals(machines: Sequence[Links]) -> set[str]:
 
 def _explore(own: Links, user: str | None, options: tuple[str, ...], findings: list[Finding]) -> list[Links]:
     """The neighbours, and in a ring theirs, which are entered through them."""
-    machines, tried = [own], set()
+    machines = [own]
+    tried: set[str] = set()
     waiting = [(_HERE, own)]
     while waiting and len(machines) <= MAX_NEIGHBOURS:
         via, at = waiting.pop(0)

@@ -35,7 +35,9 @@ class Rank:
 
     @property
     def errors(self) -> list[Finding]:
-        return [found for found in self.state.findings if found.level == "error"] if self.state else []
+        if self.state is None or self.state.status == "stopped":
+            return []
+        return [found for found in self.state.findings if found.level == "error"]
 
 
 def roster_of(server: servers.Server) -> Roster | None:
@@ -91,7 +93,7 @@ def first_failure(ranks: Sequence[Rank]) -> list[Finding]:
         error(
             "rank-gone",
             f"rank {rank.number}: its container on {rank.address} no longer runs",
-            "Start the recipe again, or that container with `docker start`.",
+            "Start the recipe again, or that container with `docker start`. `sparkserve stop` ends the rest.",
         )
         for rank in ranks
         if rank.state and not rank.state.alive and any(other.state and other.state.alive for other in ranks)
@@ -144,14 +146,12 @@ def stop_workers(name: str, only: Collection[str] | None = None) -> tuple[bool, 
 
 
 def stop_everywhere(name: str) -> tuple[bool, list[Finding]]:
-    """The head first, so that it does not take the workers' leaving for a failure."""
-    stopped, findings = False, []
-    try:
-        stopped = servers.stop(servers.look_up(name))
-    except Refusal as refusal:
-        findings += refusal.findings
-    try:
-        abroad, problems = stop_workers(name)
-    except Refusal as refusal:
-        abroad, problems = False, list(refusal.findings)
-    return stopped or abroad, findings + problems
+    """All at once, so that no rank takes another's leaving for a failure."""
+
+    def stop_head(name: str) -> tuple[bool, list[Finding]]:
+        return servers.stop(servers.look_up(name)), []
+
+    results = on_each(lambda stop: stop(name), (stop_head, stop_workers))
+    outcomes = [result for result in results if not isinstance(result, Refusal)]
+    problems = [*refusals(results), *(problem for _, found in outcomes for problem in found)]
+    return any(stopped for stopped, _ in outcomes), problems

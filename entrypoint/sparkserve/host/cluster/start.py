@@ -154,12 +154,12 @@ def _stop_old_ranks(name: str, checkup: Checkup, say: Say) -> bool:
     occupied = [each for each in checkup.nodes if each.has_old_rank]
     if occupied:
         say(f"Stopping the earlier ranks of {name} on {', '.join(each.node.address for each in occupied)}.")
-    stopped = servers.stop(servers.look_up(name))
-    _warn(ranks.stop_workers(name)[1], say)  # those on nodes that are no longer listed
-    on_all(
-        lambda each: ranks.stop_on(each.node, name, each.site.state),
-        [e for e in occupied if not e.node.local],
-    )
+    stopped, problems = ranks.stop_everywhere(name)
+    # Those that the roster did not know. Only on a node that is no longer listed may a rank be left.
+    servers.stop(servers.look_up(name))
+    workers = [each for each in occupied if not each.node.local]
+    on_all(lambda each: ranks.stop_on(each.node, name, each.site.state), workers)
+    _warn(problems, say)
     return stopped or bool(occupied)
 
 

@@ -42,7 +42,7 @@ class Stock:
 
     def stamp(self, item: Item) -> str | None:
         file = self.holdings[item].path
-        return file and f"{item.version} {file.stamp}"
+        return f"{item.version} {file.stamp}" if file else None
 
     @property
     def unverified(self) -> list[Item]:
