@@ -97,6 +97,10 @@ def read_shards(folder: Path) -> tuple[list[dict[str, TensorInfo]], list[str]]:
     return headers, damaged
 
 
+def holds_drafter(headers: list[dict[str, TensorInfo]]) -> bool:
+    return any(name.startswith(DRAFTER_PREFIX) for header in headers for name in header)
+
+
 def check_headers(form: Format, folder: Path) -> list[str]:
     """Why the checkpoint would not load, from `config.json` and the safetensors headers alone."""
     try:
@@ -109,8 +113,7 @@ def check_headers(form: Format, folder: Path) -> list[str]:
     headers, damaged = read_shards(folder)
     table = target_tensors(form, sizes)
     # A checkpoint that was stripped of its whole drafter still serves, with speculation off.
-    present = any(name.startswith(DRAFTER_PREFIX) for header in headers for name in header)
-    drafter = sizes.drafter if form.has_drafter and present else None
+    drafter = sizes.drafter if form.has_drafter and holds_drafter(headers) else None
     if drafter:
         table |= drafter_tensors(form, sizes, drafter)
     audit = Audit(form, table)

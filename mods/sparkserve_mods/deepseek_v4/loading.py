@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from sparkserve_mods.deepseek_v4.audit import Audit, abridge
 from sparkserve_mods.deepseek_v4.layout import Expected
-from sparkserve_mods.deepseek_v4.quantization import LoadError, PackedExpertsConfig
+from sparkserve_mods.deepseek_v4.quantization import LoadError, PackedExpertsConfig, off_the_file
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -56,7 +56,7 @@ def load_strictly(
             if fault := _value_fault(name, tensor, model.config.n_routed_experts, config.is_scale_e8m0):
                 raise LoadError.listing(form, [f"{name} {fault}"])
             if expected.slot is None:
-                yield name, tensor
+                yield name, off_the_file(tensor)
             elif (layer := experts.get(expected.slot.layer)) is not None:
                 layer.quant_method.place(layer, name, expected.slot, tensor)
 

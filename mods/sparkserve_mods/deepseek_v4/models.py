@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 from vllm.config.kernel import MEGA_MOE_BACKENDS
 from vllm.models import deepseek_v4 as stock
 
-from sparkserve_mods.deepseek_v4.audit import read_shards
+from sparkserve_mods.deepseek_v4.audit import holds_drafter, read_shards
 from sparkserve_mods.deepseek_v4.dimensions import read_dimensions
 from sparkserve_mods.deepseek_v4.layout import DRAFTER_PREFIX, Format, drafter_tensors, target_tensors
 from sparkserve_mods.deepseek_v4.loading import Weights, load_strictly
@@ -18,7 +18,7 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         packed = _packed_config(vllm_config)
         if packed and (
-            problems := _unsupported_options(packed.form, vllm_config) + _damaged_shards(vllm_config)
+            problems := _unsupported_options(packed.form, vllm_config) or _unusable_files(vllm_config)
         ):
             raise LoadError.listing(packed.form, problems)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -65,10 +65,13 @@ def _unsupported_options(form: Format, config: VllmConfig) -> list[str]:
     parallel, model = config.parallel_config, config.model_config
     sizes = read_dimensions(model.hf_config.to_dict())
     ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
+    ranks *= parallel.prefill_context_parallel_size
     problems = [
         f"{option} is not supported; remove it"
         for option, chosen in (
             ("--enable-expert-parallel", parallel.enable_expert_parallel),
+            # Two batches at once would share the kernels' scratch memory.
+            ("--enable-dbo" if parallel.enable_dbo else "--ubatch-size", parallel.use_ubatching),
             ("--enable-lora", config.lora_config is not None),
             ("--cpu-offload-gb", config.offload_config.uva.cpu_offload_gb > 0),
             ("--offload-group-size", config.offload_config.prefetch.offload_group_size > 0),
@@ -89,19 +92,30 @@ def _unsupported_options(form: Format, config: VllmConfig) -> list[str]:
             "config.json lacks topk_method, so vLLM would route without the gates' biases; "
             """add --hf-overrides '{"topk_method": "noaux_tc"}'"""
         )
-    speculation = config.speculative_config
-    if speculation and speculation.method in ("dspark", "mtp") and speculation.model == model.model:
+    if method := _own_drafter(config):
         if not (form.has_drafter and sizes.drafter):
             problems.append("it has no usable drafter; remove --speculative-config")
-        elif speculation.method != "dspark":
+        elif method != "dspark":
             problems.append('its drafter is DSpark; use "method": "dspark" in --speculative-config')
     return problems
 
 
-def _damaged_shards(config: VllmConfig) -> list[str]:
-    """safetensors refuses these too, but without naming the file. Offline, `model` is always a folder."""
+def _unusable_files(config: VllmConfig) -> list[str]:
+    """safetensors would not name a damaged shard, and the drafter would be missed only after the target."""
     folder = Path(config.model_config.model)
-    return read_shards(folder)[1] if folder.is_dir() else []
+    if not folder.is_dir():  # Offline, it always is.
+        return []
+    headers, damaged = read_shards(folder)
+    if not damaged and _own_drafter(config) and not holds_drafter(headers):
+        return [f"it has no {DRAFTER_PREFIX}* tensors, so no drafter; set DSPARK_TOKENS=0"]
+    return damaged
+
+
+def _own_drafter(config: VllmConfig) -> str | None:
+    """The speculative method, if it drafts with weights from the target's checkpoint."""
+    speculation = config.speculative_config
+    own = speculation and speculation.model == config.model_config.model
+    return speculation.method if own and speculation.method in ("dspark", "mtp") else None
 
 
 def _packed_config(config: VllmConfig) -> PackedExpertsConfig | None:

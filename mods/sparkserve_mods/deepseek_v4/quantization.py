@@ -17,6 +17,13 @@ from sparkserve_mods.deepseek_v4.layout import Format, Slot
 from sparkserve_mods.moe.layer import Layer, prepare
 from sparkserve_mods.moe.reference import Experts
 
+_PIECE_BYTES = 16 << 20
+
+
+def off_the_file(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in ordinary memory. A GB10 is reported to read mapped files at 0.1 GB/s, or to hang on them."""
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.is_cpu else tensor
+
 
 class LoadError(ValueError):
     """The checkpoint cannot be served as it is. Each problem names its tensor or setting."""
@@ -65,7 +72,10 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         self._copy_share(getattr(layer, slot.field).data[slot.within], tensor, slot.split_axis)
 
     def _copy_share(self, target: torch.Tensor, tensor: torch.Tensor, axis: int | None) -> None:
-        target.copy_(tensor if axis is None else tensor.chunk(self.moe.tp_size, axis)[self.moe.tp_rank])
+        share = tensor if axis is None else tensor.chunk(self.moe.tp_size, axis)[self.moe.tp_rank]
+        rows = max(1, len(share) * _PIECE_BYTES // share.nbytes)
+        for destination, piece in zip(target.split(rows), share.split(rows), strict=True):
+            destination.copy_(off_the_file(piece))
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if not (self.verified or self._dummy):
