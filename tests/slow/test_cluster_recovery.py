@@ -7,7 +7,7 @@ import psutil
 
 from tests.support.images import docker
 from tests.support.serving import BOOT_PATIENCE
-from tests.support.serving_pair import RECIPE, greedy_texts, serving_pair
+from tests.support.serving_pair import RECIPE, greedy_texts, idle_pair, serving_pair
 
 
 def test_the_pair_recovers_from_each_fault(base_image, demo_image):
@@ -47,11 +47,28 @@ def test_the_pair_recovers_from_each_fault(base_image, demo_image):
             print(f"{name}: unhealthy in {noticed:.0f} s, back in {time.monotonic() - lifted:.0f} s")
             assert greedy_texts(pair.url) == texts
 
-        # A stop that cannot reach the worker leaves a stale rank, which the next start replaces.
-        with pair.worker.unplugged():
-            assert "[node-unreachable]" in pair.rig.cli.run("stop", status=1).stderr
-        assert (pair.rig.head.containers(), pair.worker.containers()) == ([], [container])
-        again = pair.rig.cli.run("run", RECIPE, "-d").stderr
-        assert f"Stopping the earlier ranks of {RECIPE} on {pair.worker.address}." in again
-        assert "Copying" not in again.replace("Copying sparkserve-demo", "")
-        assert container not in pair.worker.containers() and greedy_texts(pair.url) == texts
+
+def test_a_rank_that_stop_could_not_reach_is_replaced_by_the_next_start(base_image, demo_image):
+    with idle_pair(base_image) as pair:
+        cli, worker = pair.rig.cli, pair.worker
+
+        def start():
+            """A boot that is given up at once leaves both containers, and spares the test the engine."""
+            said = cli.run("run", RECIPE, "-d", "-e", "BOOT_TIMEOUT=1", status=1).stderr
+            assert "[boot-timeout]" in said
+            return said
+
+        assert f"Instruct to {worker.address}" in start()
+        (stale,) = worker.containers()
+        with worker.unplugged():
+            assert "[node-unreachable]" in cli.run("stop", status=1).stderr
+        assert (pair.rig.head.containers(), worker.containers()) == ([], [stale])
+        assert "rank 1" in cli.run("status").stdout
+
+        said = start()
+        assert f"Stopping the earlier ranks of {RECIPE} on {worker.address}." in said
+        assert f"Instruct to {worker.address}" not in said
+        assert worker.containers() not in ([], [stale])
+        cli.run("stop")
+        assert pair.rig.head.containers() == worker.containers() == []
+        assert "Nothing is running" in cli.run("status").stderr

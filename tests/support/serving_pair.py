@@ -51,7 +51,7 @@ class Pair:
 
 
 @contextmanager
-def serving_pair(base_image, *flags):
+def idle_pair(base_image):
     with rig_of_nodes(base_image) as rig:
         Cli(rig.root).run("download", "demo")  # the nodes have no way to the Hub
         pair = Pair(rig, rig.worker("worker"))
@@ -60,10 +60,17 @@ def serving_pair(base_image, *flags):
             f"BIND_ADDRESS={rig.head.address}\nAPI_KEY='{KEY}'\n"
         )
         try:
-            started = rig.cli.run("run", RECIPE, "-d", *flags, status=None, timeout=1500)
-            pair.output = started.stdout + started.stderr
-            assert started.returncode == 0, pair.output + rig.cli.run("logs", "--tail=80", status=None).stdout
             yield pair
         finally:
             if left := rig.head.containers() + pair.worker.containers():
                 docker("rm", "--force", "--volumes", *left)
+
+
+@contextmanager
+def serving_pair(base_image, *flags):
+    with idle_pair(base_image) as pair:
+        cli = pair.rig.cli
+        started = cli.run("run", RECIPE, "-d", *flags, status=None, timeout=1500)
+        pair.output = started.stdout + started.stderr
+        assert started.returncode == 0, pair.output + cli.run("logs", "--tail=80", status=None).stdout
+        yield pair
