@@ -77,6 +77,7 @@ echo "$*" >> docker.log
 case "$1 $2" in
     info*) echo '{"ServerVersion": "28.0.0", "Runtimes": {"nvidia": {}}}' ;;
     "compose version") echo 2.40.1 ;;
+    "compose --"*) cat > "override-${DOCKER_HOST##*/}.yaml"; echo 'scripted nodes run nothing' >&2; exit 1 ;;
     "image inspect") cat image.json || { echo '[]'; exit 1; } ;;
     "ps --all") cat containers 2>/dev/null || true ;;
     stop*) echo "$2" ;;
