@@ -41,7 +41,10 @@ def execute(args: argparse.Namespace) -> int:
     for snapshot in snapshots:
         say(f"{snapshot.repo} is ready at {snapshot.commit}.")
     if not snapshots:
-        say(f"Nothing to download: {launch.name} serves the local folder {launch.nodes[0].argv[2]}.")
+        model = launch.nodes[0].argv[2]
+        local = launch.recipe.model.download
+        reason = f"serves the local folder {model}" if local else "has an image that fetches its own weights"
+        say(f"Nothing to download: {launch.name} {reason}.")
     if args.json:
         models = [
             {"repo": each.repo, "commit": each.commit, "folder": str(each.folder)} for each in snapshots
