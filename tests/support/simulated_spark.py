@@ -1,7 +1,7 @@
 """vLLM's CUDA code paths on a machine with no GPU: a process in which the device claims to be a GB10.
 
-Only device calls are replaced. Tensors live on the CPU and no kernel can run, so this reaches as far as
-the engine configuration, the construction of the `nvidia` model classes and their `load_weights`.
+Only device calls are replaced, and no kernel runs. `load` keeps real tensors on the CPU, and stops after the
+`nvidia` model classes' `load_weights`. `boot` goes through the whole start with tensors that have no data.
 """
 
 import io
@@ -12,15 +12,16 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from multiprocessing import get_context
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import torch
 
+from sparkserve.plan.catalogue import find_recipe, load_recipe
 from sparkserve.plan.entries import Entry
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import read_request
+from tests.support import dry_boot, hollow_kernels
 
 
 @dataclass
@@ -36,24 +37,59 @@ class SimulatedSpark(ProcessPoolExecutor):
     """vLLM chooses its platform once, so the simulation needs a process of its own."""
 
     def __init__(self, cache_folder):
-        super().__init__(1, get_context("spawn"), _become_spark, (cache_folder,))
+        super().__init__(1, get_context("spawn"), _become_spark_with_compilers, (cache_folder,))
+        self._hub = cache_folder / "hub"
+
+    def snapshot(self, recipe):
+        """The folder of its Hugging Face cache in which this Spark looks for a recipe's weights."""
+        model = load_recipe(find_recipe(recipe, self._hub)).recipe.model
+        folder = self._hub / f"models--{model.repo.replace('/', '--')}" / "snapshots" / model.revision
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def configure(self, argv):
         """What vLLM makes of a command, as plain values."""
-        return self.submit(_describe_config, argv).result()
+        return self.submit(_plainly, _describe_config, argv).result()
 
-    def load(self, argv, *, drafter=False, rank=0, meta=False):
-        """With `meta`, parameters take no memory, and the checkpoint's data is not read."""
-        loaded = self.submit(_load, argv, drafter, rank, meta).result()
+    def load(self, argv, *, drafter=False, rank=0):
+        loaded = self.submit(_plainly, _load, argv, drafter, rank).result()
         return replace(loaded, parameters=torch.load(io.BytesIO(loaded.parameters)))
+
+    def boot(self, node, *, compile_triton=False):
+        """With `compile_triton`, the model's own Triton kernels are also compiled for sm_121."""
+        return self.submit(_boot_in_a_child, list(node.argv), dict(node.env), compile_triton).result()
 
 
 def recipe_argv(recipe, checkpoint, **settings):
     """The head's command for a shipped recipe, with its weights taken from `checkpoint`."""
-    settings = {"MODEL_PATH": checkpoint, **settings}
+    return list(recipe_node(recipe, checkpoint, **{"MODEL_PATH": checkpoint, **settings}).argv)
+
+
+def recipe_node(recipe, folder, **settings):
     overrides = [Entry(name, str(value), "the test") for name, value in settings.items()]
-    request = read_request(recipe, {"CUTE_DSL_ARCH": "sm_121a"}, folder=checkpoint, overrides=overrides)
-    return list(make_plan(replace(request, assume_nodes=True)).accepted().nodes[0].argv)
+    request = read_request(recipe, {"CUTE_DSL_ARCH": "sm_121a"}, folder=folder, overrides=overrides)
+    return make_plan(replace(request, assume_nodes=True)).accepted().nodes[0]
+
+
+def _plainly(function, *arguments):
+    """Unpickling vLLM's errors, or ours, would import vLLM into pytest's process."""
+    try:
+        return function(*arguments)
+    except ValueError as error:
+        raise ValueError(str(error)) from error
+
+
+def _become_spark_with_compilers(cache_folder):
+    os.environ.update(
+        FLASHINFER_CUDA_ARCH_LIST="12.1a",
+        FLASHINFER_WORKSPACE_BASE=str(cache_folder),
+        TRITON_CACHE_DIR=str(cache_folder / "triton"),
+        HF_HUB_CACHE=str(cache_folder / "hub"),
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    hollow_kernels.before_importing_vllm()
+    _become_spark(cache_folder)
+    hollow_kernels.provide_compiler()
 
 
 def _become_spark(cache_folder):
@@ -128,6 +164,18 @@ def _describe_config(argv):
     )
 
 
+def _boot_in_a_child(*arguments):
+    with ProcessPoolExecutor(1, get_context("fork")) as child:
+        return child.submit(_plainly, _boot, *arguments).result()
+
+
+def _boot(argv, env, compile_triton):
+    os.environ.update(
+        {name: env[name] for name in env if name.startswith("VLLM_") and name not in os.environ}
+    )
+    return dry_boot.boot(_engine_config(argv), compile_triton)
+
+
 def _groups(rank, ranks):
     """Stand-ins for the NCCL groups. Loading asks them only for ranks and sizes."""
 
@@ -139,7 +187,7 @@ def _groups(rank, ranks):
     return shared | dict.fromkeys(("_PP", "_DP", "_PCP", "_DCP"), group())
 
 
-def _load(argv, drafter, rank, meta):
+def _load(argv, drafter, rank):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.model_executor.model_loader import get_model_loader
@@ -153,22 +201,20 @@ def _load(argv, drafter, rank, meta):
         config.quant_config = get_draft_quant_config(config)
     config.kernel_config.enable_jit_warmup = False
     loader = get_model_loader(config.load_config)
-    device = "meta" if meta else "cpu"
     with (
         patch.multiple(parallel_state, **_groups(rank, config.parallel_config.tensor_parallel_size)),
         patch.multiple(torch.cuda, Stream=MagicMock, Event=MagicMock),
+        # So small that the tiny experts are copied in several pieces, as the real ones are.
+        patch("sparkserve_mods.deepseek_v4.quantization._PIECE_BYTES", 1 << 14),
         patch.object(torch.ops, "_C", MagicMock()),
-        patch.object(type(current_platform), "device_type", device),
+        patch.object(type(current_platform), "device_type", "cpu"),
         patch.object(logging.getLogger("vllm.sparkserve_mods.deepseek_v4.loading"), "warning") as warning,
         set_current_vllm_config(config),
         set_default_torch_dtype(model_config.dtype),
     ):
-        with torch.device(device):
+        with torch.device("cpu"):
             model = loader.create_model(config, model_config)
-        if meta:
-            model.load_weights(_hollow_weights(Path(model_config.model)))
-        else:
-            loader.load_weights(model, model_config)
+        loader.load_weights(model, model_config)
     saved = io.BytesIO()
     torch.save(
         {name: value.data.as_subclass(torch.Tensor) for name, value in model.named_parameters()}, saved
@@ -179,15 +225,3 @@ def _load(argv, drafter, rank, meta):
         parameters=saved.getvalue(),
         warnings=[call.args[0] % call.args[1:] for call in warning.call_args_list],
     )
-
-
-def _hollow_weights(folder):
-    """Tensors of the headers' shapes and dtypes, each a view of one number."""
-    from safetensors.torch import _TYPES
-
-    from sparkserve.container.weights.headers import read_tensors
-
-    dtypes = {"F8_E8M0": torch.float8_e8m0fnu, **_TYPES}
-    for name, header in read_tensors(folder).items():
-        number = torch.tensor(-877912083 if name.endswith(".mcg") else 1).to(dtypes[header.dtype])
-        yield name, number.expand(header.shape)

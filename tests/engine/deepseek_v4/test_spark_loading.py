@@ -2,24 +2,20 @@
 
 import json
 import re
+from copy import deepcopy
 
 import pytest
 import torch
+from transformers import DeepseekV4Config
 
 from sparkserve.plan.catalogue import find_recipe, load_recipe
 from tests.support.deepseek_configs import RECIPES, native_config, real_config
 from tests.support.deepseek_headers import LAYOUTS
-from tests.support.simulated_spark import SimulatedSpark, recipe_argv
+from tests.support.simulated_spark import recipe_argv
 from tests.support.tiny_deepseek import generate, save_tokenizer
 
 K2 = RECIPES["exl3"]
 TRELLIS = "model.layers.2.mlp.experts.5.up_proj.trellis"
-
-
-@pytest.fixture(scope="module")
-def spark(tmp_path_factory):
-    with SimulatedSpark(tmp_path_factory.mktemp("vllm")) as simulated:
-        yield simulated
 
 
 @pytest.mark.parametrize(
@@ -196,6 +192,26 @@ def test_a_truncated_shard_is_named(spark, tmp_path, mod):
         spark.load(argv)
 
 
+def test_a_checkpoint_without_its_drafter_serves_only_without_speculation(spark, tmp_path):
+    checkpoint = generate("exl3")
+    checkpoint.tensors = {name: value for name, value in checkpoint.tensors.items() if name[:4] != "mtp."}
+    with pytest.raises(ValueError, match="no drafter; set DSPARK_TOKENS=0"):
+        spark.load(command("exl3", checkpoint, tmp_path))
+    assert spark.load(recipe_argv(K2, tmp_path, MAX_MODEL_LEN=2048, DSPARK_TOKENS=0)).warnings == []
+
+
+@pytest.mark.parametrize("drafter", [False, True])
+def test_a_config_rewritten_by_transformers_loads(spark, tmp_path, drafter):
+    """The quantizer of the K2 checkpoints saves Transformers' keys beside DeepSeek's own."""
+    checkpoint = generate("exl3")
+    rewritten = DeepseekV4Config(**deepcopy(checkpoint.config)).to_dict()
+    assert {"mlp_layer_types", "layer_types", "rope_parameters"} <= rewritten.keys()
+    checkpoint.config |= rewritten
+    loaded = spark.load(command("exl3", checkpoint, tmp_path), drafter=drafter)
+    assert LAYOUTS["exl3"].check(tmp_path) == []
+    assert loaded.parameters.keys() >= expected_parameters(checkpoint, drafter, 0, 1).keys()
+
+
 @pytest.mark.parametrize("prefix", ["layers.", "mtp."])
 def test_a_harmless_extra_only_warns(spark, tmp_path, prefix):
     name = f"{prefix}0.attn.calibration_error"
@@ -218,6 +234,11 @@ def test_scales_load_exactly_from_either_dtype(spark, tmp_path, mod, dtype):
     ("mod", "flags", "reason"),
     [
         ("exl3", ["--enable-expert-parallel"], "--enable-expert-parallel is not supported"),
+        (
+            "exl3",
+            ["--tensor-parallel-size", "2", "--nnodes", "2", "--enable-dbo"],
+            "--enable-dbo is not supported",
+        ),
         ("exl3", ["--cpu-offload-gb", "1"], "--cpu-offload-gb is not supported"),
         ("exl3", ["--tensor-parallel-size", "4", "--nnodes", "4"], "do not split over 4 ranks"),
         ("exl3", ["--speculative-config", '{"method":"mtp","num_speculative_tokens":1}'], "is DSpark"),
