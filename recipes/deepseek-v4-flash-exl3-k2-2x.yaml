@@ -47,12 +47,16 @@ capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: served-on-cpu
     detail: >-
-      A tiny random checkpoint in this format is served by two ranks with logprobs that match Transformers'.
-      The real checkpoint has not been loaded.
+      A tiny random checkpoint in this format is served by two ranks on a CPU without the drafter, with
+      logprobs that match Transformers'. The real checkpoint has not been loaded.
+  - kind: kernels-on-h100
+    detail: >-
+      The expert kernels match the reference on an H100, at the real size of one rank's share, with random
+      weights and without vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121. It has not run
-      on a GPU.
+      vLLM 0.35.0 goes through the first rank's whole start with this command on a simulated sm_121, at the
+      real size, with tensors that have no data and kernels that do nothing. vLLM has not run it on a GPU.
   - kind: reported
     detail: >-
       This checkpoint on two Sparks, on a fork of vLLM 0.25.2 with other kernels: 41.0 tok/s against 29.2 on

@@ -45,12 +45,16 @@ capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: served-on-cpu
     detail: >-
-      A tiny random checkpoint in this format is served with logprobs that match Transformers'. The real
-      checkpoint has not been loaded.
+      A tiny random checkpoint in this format is served on a CPU without the drafter, with logprobs that
+      match Transformers'. The real checkpoint has not been loaded.
+  - kind: kernels-on-h100
+    detail: >-
+      The expert kernels match the reference on an H100, at the real size, with random weights and without
+      vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121. It has not run
-      on a GPU.
+      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121. vLLM has not run
+      it on a GPU.
   - kind: reported
     detail: >-
       This checkpoint on one Spark, on a fork of vLLM 0.25.2 with other kernels: 50.1 tok/s on code and 22.7

@@ -12,8 +12,9 @@ settings:
   MAX_NUM_SEQS: 4
   MAX_NUM_BATCHED_TOKENS: 4096
   DEFAULT_THINKING:
-    default: high
-    choices: ["off", low, high, max]
+    # vLLM's `high` sends the prompt that was this older model's maximum effort, which needs a long context.
+    default: low
+    choices: ["off", low, high]
     description: The reasoning effort of requests that do not choose one
 args:
   kv-cache-dtype: fp8
@@ -36,9 +37,13 @@ capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: served-on-cpu
     detail: >-
-      A tiny random checkpoint in this format is served with logprobs that match Transformers'. The real
-      checkpoint has not been loaded.
+      A tiny random checkpoint in this format is served on a CPU, with logprobs that match Transformers'.
+      The real checkpoint has not been loaded.
+  - kind: kernels-on-h100
+    detail: >-
+      The expert kernels match the reference on an H100, at the real size, with random weights and without
+      vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121. It has not run
-      on a GPU.
+      vLLM 0.35.0 goes through its whole start with this command on a simulated sm_121, at the real size,
+      with tensors that have no data and kernels that do nothing. vLLM has not run it on a GPU.

@@ -1,5 +1,6 @@
 """The Spark's own wheels, on any machine. It needs about 15 GB of disk while it runs."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -90,12 +91,27 @@ def unpack_packages(folder, architecture, *packages):
     return folder / architecture
 
 
+def describe_processor(root):
+    """torch reads these files, and crashes on the host's x86-64 ones. qemu looks under `root` first."""
+    fields = "CPU implementer: 0x41\nCPU architecture: 8\nCPU variant: 0x4\nCPU part: 0xd0c\nCPU revision: 1"
+    cores = range(os.cpu_count())
+    (root / "proc").mkdir(exist_ok=True)
+    (root / "proc/cpuinfo").write_text(
+        "".join(f"processor: {core}\nFeatures: fp asimd\n{fields}\n\n" for core in cores)
+    )
+    for core in cores:
+        midr = root / f"sys/devices/system/cpu/cpu{core}/regs/identification/midr_el1"
+        midr.parent.mkdir(parents=True)
+        midr.write_text("0x00000000414fd0c1\n")
+
+
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("apt-get"), reason="needs x86-64 and apt"
 )
 def test_vllm_imports_under_qemu(wheelhouse, site):
     root = unpack_packages(site.parent, "arm64", "python3", "libstdc++6", "libgomp1", "libnuma1")
     qemu = unpack_packages(site.parent, "amd64", "qemu-user-static") / "usr/bin/qemu-aarch64-static"
+    describe_processor(root)
     python = (root / "usr/bin/python3").resolve()
     target = Target("aarch64", python.name.removeprefix("python"))
     install(target, wheelhouse, site)

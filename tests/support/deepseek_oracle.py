@@ -10,6 +10,9 @@ from transformers import DeepseekV4ForCausalLM
 TOLERANCE = 0.1
 """Mean absolute logprob error, in nats. vLLM works in bfloat16 over an FP8 cache, the oracle in float32."""
 
+# Threads that wait for each other make these small products ten times slower on a busy machine.
+torch.set_num_threads(1)
+
 
 def load_oracle(checkpoint, folder):
     """Transformers maps DeepSeek's names itself, so no table of ours stands between the two models."""

@@ -34,11 +34,11 @@ def unused_port():
         return listener.getsockname()[1]
 
 
-def eventually(condition, timeout=60, explain=str):
+def eventually(condition, timeout=60, explain=str, pause=0.03):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out after {timeout} s\n{explain()}"
-        time.sleep(0.03)
+        time.sleep(pause)
     return result
 
 

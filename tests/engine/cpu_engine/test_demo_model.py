@@ -12,6 +12,8 @@ from sparkserve.plan.paths import project_root
 PROMPTS = ["The capital of France is", "Rivers run down to the sea, and the sea is never full. " * 12 + "Why"]
 NEW_TOKENS = 12
 
+torch.set_num_threads(1)  # Several are slower on a busy machine.
+
 
 def complete(url, **body):
     [model] = requests.get(f"{url}/v1/models", timeout=60).json()["data"]

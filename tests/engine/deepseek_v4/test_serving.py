@@ -7,11 +7,11 @@ import pytest
 import requests
 import torch
 import yaml
-from tests.support.serving import native_server
 
 from sparkserve.plan.paths import project_root
 from tests.support.deepseek_configs import MODS, RECIPES
 from tests.support.deepseek_oracle import TOLERANCE, errors, load_oracle, random_prompts, served_logprobs
+from tests.support.serving import native_server
 from tests.support.tiny_deepseek import generate
 
 NEW_TOKENS = 6
@@ -25,7 +25,7 @@ def cpu_recipe(mod, checkpoint):
     del recipe["settings"]["GPU_MEMORY_UTILIZATION"]
     recipe["settings"].pop("DSPARK_TOKENS", None)
     recipe["args"] |= {"speculative-config": None, "enforce-eager": True, "kv-cache-memory-bytes": "256M"}
-    recipe["env"] |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    recipe["env"] |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
     path = checkpoint.with_name(f"tiny-{mod}.yaml")
     path.write_text(yaml.safe_dump(recipe))
     return path

@@ -1,4 +1,5 @@
 import ast
+import re
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from sparkserve.plan.mods import Mod, known_mods
+from sparkserve.plan.paths import project_root
 from sparkserve_mods import activation
 
 
@@ -69,3 +71,8 @@ def test_a_manifest_names_code_that_exists(mod):
     for module, attribute in references:
         source = ast.parse(Path(find_spec(module).origin).read_text())
         assert attribute.split(".")[0] in [getattr(node, "name", None) for node in source.body]
+
+
+def test_the_docs_list_every_mod():
+    page = (project_root() / "docs" / "mods.md").read_text().partition("## The mods")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(.+?)` \|", page, re.MULTILINE)) == known_mods().keys()

@@ -37,6 +37,7 @@ def test_tensor_parallel_logprobs_match_transformers(tmp_path, mod):
     env = os.environ | {
         "SPARKSERVE_MODS": f"cpu-engine,{mod}",
         "VLLM_NO_USAGE_STATS": "1",
+        "OMP_NUM_THREADS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
