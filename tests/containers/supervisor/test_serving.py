@@ -110,7 +110,6 @@ def test_a_killed_engine_ends_in_an_answer_again(user):
 
 def test_docker_stop_leaves_nothing_behind_and_every_file_is_the_users(user):
     processes = [psutil.Process(pid) for pid in user.processes()]
-    print("SHM", list(user.shm.iterdir()))
     docker("stop", user.container)
     assert user.inspect()["State"]["ExitCode"] == 0
     assert (user.state.status, user.state.alive) == ("stopped", False)
