@@ -1,3 +1,4 @@
+import signal
 import subprocess
 
 import pytest
@@ -5,6 +6,11 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.serving import BASE_IMAGE, ROOT, Cli  # noqa: E402
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
