@@ -22,6 +22,8 @@ args:
   enable-auto-tool-choice: true
   tool-call-parser: hermes
 essential: [dtype, enforce-eager]
+env:
+  OMP_WAIT_POLICY: PASSIVE  # spinning threads are several times slower when other work shares the cores
 capabilities: [chat]
 evidence:
   - kind: served-on-cpu

@@ -23,7 +23,8 @@ essential: [dtype, enforce-eager]
 env:
   VLLM_HOST_IP: 127.0.0.1
   GLOO_SOCKET_IFNAME: lo
-capabilities: [chat]
+  OMP_WAIT_POLICY: PASSIVE  # spinning threads are several times slower when other work shares the cores
+capabilities: [chat, json-schema]
 evidence:
   - kind: served-on-cpu
     detail: The tests serve it in a container and natively, on x86-64.

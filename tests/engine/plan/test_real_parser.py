@@ -7,10 +7,11 @@ import random
 import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
-from sparkserve.plan.catalogue import catalogue
+from sparkserve.plan.catalogue import catalogue, load_recipe
 from sparkserve.plan.flags import extract
 from sparkserve.plan.flags.layer import from_words
 from sparkserve.plan.flags.table import TABLE_FILE, locked_table
@@ -32,12 +33,17 @@ GOOD = {
 RISKY = ["x", "1.5", "1.5K", "None", "{", "{a}", "{'a': 1}", '{"nope": 1}', "-x", "85%"]
 # Their classes check more than their keys, such as a field that is required.
 DEEPLY_CHECKED = {"--mm-tensor-refs-config"}
+ON_OUR_IMAGE = [name for name, path in catalogue().items() if not load_recipe(path).recipe.image]
 
 
 @pytest.fixture(scope="module")
 def real_parse():
     """Words to the destinations that they set, or None where vLLM rejects them."""
-    parser, serve = extract.serve_parser()
+    from vllm.platforms import current_platform
+
+    # Another test may have imported vLLM already, so VLLM_TARGET_DEVICE would come too late.
+    with patch.object(type(current_platform), "device_type", "cpu"):
+        parser, serve = extract.serve_parser()
     unset = object()
     for action in serve._actions:
         if action.option_strings and type(action).__name__ != "_AppendAction":
@@ -120,7 +126,7 @@ def test_a_config_file_means_what_it_means_to_vllm(real_parse, tmp_path):
     assert real_parse([word for argument in layer.values() for word in argument.words()]) == real_parse(words)
 
 
-@pytest.mark.parametrize("name", catalogue())
+@pytest.mark.parametrize("name", ON_OUR_IMAGE)
 def test_vllm_accepts_every_recipe_on_our_image(real_parse, tmp_path, name):
     launch = plan(tmp_path, name, env="API_KEY=a-long-key", assume_nodes=True).accepted()
     for node in launch.nodes:
