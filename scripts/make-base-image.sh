@@ -48,7 +48,9 @@ if grep -qx 'ID=ubuntu' /etc/os-release; then components=main,universe; fi
 root=$(mktemp -d /var/tmp/sparkserve-base.XXXXXX)
 trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
-debootstrap --variant=minbase --components="$components" --include="$packages" "$suite" "$root" "$mirror" >&2
+echo "Making $tag from $suite's packages..." >&2
+debootstrap --variant=minbase --components="$components" --include="$packages" "$suite" "$root" "$mirror" |
+    sed '/^I: /d' >&2
 
 # A mirror or proxy with a private authority must work inside the image too. The second copy survives
 # `update-ca-certificates`.

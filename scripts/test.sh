@@ -9,10 +9,7 @@ cd "$root"
 
 tier=${1:-all}
 case $tier in
-    fast) folders=(tests/fast) ;;
-    all) folders=(tests/fast tests/integration tests/engine tests/containers) ;;
-    slow) folders=(tests/slow) ;;
-    setup) ;;
+    all | fast | slow | setup) ;;
     *)
         echo "usage: $0 [all|fast|slow|setup] [PYTEST_OPTION...]" >&2
         exit 2
@@ -34,4 +31,25 @@ if [ "$tier" != fast ]; then
     python scripts/link_engine.py
     wait "$tools"
 fi
-[ "$tier" = setup ] || exec pytest "${folders[@]}" "$@"
+
+case $tier in
+    fast | slow) exec pytest "tests/$tier" "$@" ;;
+    setup) exit ;;
+esac
+
+# The container tests begin with a long image build, so they run beside the others and report afterwards.
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+pytest tests/containers -p no:cacheprovider "$@" >"$log" 2>&1 &
+lane=$!
+others=0 containers=0
+pytest tests/fast tests/integration tests/engine "$@" || others=$?
+echo "Waiting for the container tests, which write to $log..."
+wait "$lane" || containers=$?
+cat "$log"
+
+# 5 is pytest's "no tests": with -k, one of the two may have none.
+case $others,$containers in
+    0,0 | 0,5 | 5,0) ;;
+    *) exit 1 ;;
+esac

@@ -37,6 +37,14 @@ def demo_image(base_image):
     return ensure_image("demo", base_image)
 
 
+@pytest.fixture
+def owner(docker_engine, tmp_path):
+    from tests.support.image_owner import image_owner
+
+    with image_owner(tmp_path) as owner:
+        yield owner
+
+
 @pytest.fixture(scope="session")
 def demo_start(tmp_path_factory):
     """One real demo server for the engine tests, started as on a machine without a Docker engine."""

@@ -28,10 +28,10 @@ def compose(project):
 
 def test_up_demo_serves_a_streamed_chat_and_keeps_text_as_text(compose):
     port = free_port()
-    compose.settings(f"PORT={port}\nAPI_KEY='{KEY}'\nSERVED_MODEL_NAME='{DEMO_MODEL},x;$(touch ran)'\n")
+    compose.settings(f"PORT={port}\nAPI_KEY='{KEY}'\nSERVED_MODEL_NAME='{DEMO_MODEL},x;$(id)'\n")
     compose("up", "--wait", "demo")
 
-    assert_chats(f"http://127.0.0.1:{port}", KEY, model="x;$(touch ran)")
+    assert_chats(f"http://127.0.0.1:{port}", KEY, model="x;$(id)")
     container = compose.container("demo")
     commands = subprocess.check_output(["docker", "top", container["Id"], "-eo", "pid,args"], text=True)
     log = compose("logs", "demo").stdout

@@ -1,4 +1,4 @@
-"""Two containers with their own addresses serve one model on the real engine. Recovery is in tests/slow."""
+"""Two containers with their own addresses serve one model on the real engine."""
 
 import json
 

@@ -1,15 +1,17 @@
+"""Someone with an image and recipes of their own."""
+
 import re
 import uuid
-
-import pytest
+from contextlib import contextmanager
 
 from sparkserve.image.docker import attempt
+from sparkserve.image.wheelhouse import default_wheelhouse
 from tests.support.images import docker, image_name
 from tests.support.serving import Cli
 
 
 class Owner(Cli):
-    """Someone with an image and recipes of their own. It notes the layers that are built for them."""
+    """It notes the layers that are built for them."""
 
     def __init__(self, folder, image):
         super().__init__(folder, SPARKSERVE_HOME=folder / "home", PIP_FIND_LINKS=folder / "wheels")
@@ -46,13 +48,11 @@ class Owner(Cli):
         return only
 
 
-@pytest.fixture
-def owner(docker_engine, tmp_path):
-    from sparkserve.image.wheelhouse import default_wheelhouse
-
+@contextmanager
+def image_owner(folder):
     with image_name() as name:
-        owner = Owner(tmp_path, name)
-        (tmp_path / "home").mkdir()
+        owner = Owner(folder, name)
+        (folder / "home").mkdir()
         default_wheelhouse().mkdir(parents=True, exist_ok=True)
         owner.env["PIP_FIND_LINKS"] += f" {default_wheelhouse()}"  # nothing is downloaded twice
         try:
