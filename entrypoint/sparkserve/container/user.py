@@ -28,6 +28,7 @@ def become_user() -> Path:
     own.mkdir(exist_ok=True)
     if os.geteuid() == 0 and uid != 0:
         os.chown(own, uid, gid)
+        os.chown(RUN, uid, gid)  # from a container's second start on, runc ignores this tmpfs's mode
         for mount in (HF_HOME / "hub", HF_HOME, STATE):
             # Docker makes a missing folder for root. One that already holds files is left as it is.
             if mount.stat().st_uid == 0 and set(os.listdir(mount)) <= {"hub"}:

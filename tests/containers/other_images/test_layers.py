@@ -10,9 +10,11 @@ import pytest
 import requests
 import yaml
 
+from sparkserve.container.supervisor.state import read_state
 from tests.support import scripted_engine
 from tests.support.images import docker, file_hashes
 from tests.support.serving import free_port
+from tests.support.supervised import eventually
 from tests.support.wheels import make_wheel, sha256
 
 DOCKERFILE = """\
@@ -87,6 +89,15 @@ def test_an_own_command_runs_behind_our_address_as_the_user(theirs):
             wheel.name,
             "2.0",
         ]
+
+        folder = theirs.state / theirs.recipe.stem
+        before = read_state(folder).started_at
+        docker("restart", theirs.container)  # as a reboot does
+        eventually(
+            lambda: (state := read_state(folder)).healthy and state.started_at > before,
+            120,
+            lambda: theirs.run("logs").stdout,
+        )
     merged = theirs.folder / "hf/sparkserve" / theirs.recipe.stem / "models/merged"
     assert merged.stat().st_uid == uid
 
