@@ -109,6 +109,14 @@ def _from_item(key: str, value: Any, origin: str, table: FlagTable) -> tuple[lis
     return [Argument(flag, values, origin)], findings
 
 
+def combined(earlier: Argument, later: Argument) -> Argument | None:
+    """Two uses of one flag as one, or None where vLLM would keep only one of them."""
+    if earlier.dotted and later.dotted:
+        merged = merge_json(json.loads(earlier.values[0]), json.loads(later.values[0]))
+        return replace(later, values=(json.dumps(merged),))
+    return replace(later, values=earlier.values + later.values) if later.flag.repeats else None
+
+
 def _collect(
     arguments: Iterable[Argument], table: FlagTable, folder: Path | None
 ) -> tuple[Layer, list[Finding]]:
@@ -116,11 +124,8 @@ def _collect(
     findings: list[Finding] = []
     for argument in arguments:
         earlier = layer.get(argument.name)
-        if earlier and earlier.dotted and argument.dotted:
-            merged = merge_json(json.loads(earlier.values[0]), json.loads(argument.values[0]))
-            argument = replace(argument, values=(json.dumps(merged),))
-        elif earlier and argument.flag.repeats:
-            argument = replace(argument, values=earlier.values + argument.values)
+        if earlier and (both := combined(earlier, argument)):
+            argument = both
         elif earlier:
             message = f"{argument.name} is given twice, as {earlier} and as {argument} ({argument.origin})"
             findings.append(error("duplicate-flag", message, "Keep one; vLLM would silently drop the other."))

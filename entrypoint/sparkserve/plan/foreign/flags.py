@@ -1,13 +1,12 @@
 """Turn the words of a foreign command, or the defaults of a recipe that has none, into our `args`."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from sparkserve.plan.findings import Finding, error, warning
-from sparkserve.plan.flags.layer import merge_json
+from sparkserve.plan.flags.layer import combined
 from sparkserve.plan.flags.table import FlagTable
 from sparkserve.plan.flags.words import Argument, split_words
 from sparkserve.plan.foreign.braces import as_word
@@ -30,11 +29,8 @@ class Flags:
     def add(self, argument: Argument, line: int) -> None:
         """As in vLLM, the last of two wins."""
         earlier = self.arguments.get(argument.name)
-        if earlier and earlier.dotted and argument.dotted:
-            merged = merge_json(json.loads(earlier.values[0]), json.loads(argument.values[0]))
-            argument = replace(argument, values=(json.dumps(merged),))
-        elif earlier and argument.flag.repeats:
-            argument = replace(argument, values=earlier.values + argument.values)
+        if earlier and (both := combined(earlier, argument)):
+            argument = both
         elif earlier:
             report = warning if earlier.words() == argument.words() else error
             message = (
