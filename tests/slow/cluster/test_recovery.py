@@ -41,7 +41,8 @@ def test_the_pair_recovers_from_each_fault(base_image, demo_image):
             with fault():
                 pair.until(lambda: pair.health() == "unhealthy", 60 - (time.monotonic() - began))
                 noticed = time.monotonic() - began
-                assert "rank 1" in pair.rig.cli.run("status").stderr
+                # The head names the cause once its engine has stopped and it has heard the workers out.
+                pair.until(lambda: "error: rank 1" in pair.rig.cli.run("status").stderr, 90)
             lifted = time.monotonic()
             pair.until(lambda: pair.state.healthy, BOOT_PATIENCE)
             print(f"{name}: unhealthy in {noticed:.0f} s, back in {time.monotonic() - lifted:.0f} s")
