@@ -77,11 +77,13 @@ def install_peer(venv: Path, python: str) -> Path:
 
 
 def make_cases(folder: Path, python: str) -> list[Case]:
-    files = {"peer.yaml": PEER_RECIPE, "bomb.yaml": ALIAS_BOMB, "large.yaml": "# x\n" * 10**7, "none.env": ""}
+    files = {"peer.yaml": PEER_RECIPE, "bomb.yaml": ALIAS_BOMB, "none.env": ""}
     files[".config/sparkrun/registries.yaml"] = "registries: []\n"
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+    with (folder / "large.yaml").open("w") as large:  # in pieces: a child's peak memory starts at ours
+        large.writelines("# x\n" * 10**4 for _ in range(1000))
     subprocess.run([project_root() / "scripts/sparkserve", "--version"], check=True)  # sets itself up
     ours = [project_root() / "run-recipe.sh", "--solo", "--dry-run", f"--config={folder}/none.env"]
     peer = [install_peer(folder / "venv", python), "run", folder / "peer.yaml", "--dry-run"]

@@ -1,4 +1,4 @@
-"""How long a rebuild takes after a recipe edit, and `image verify` beside `sha256sum`.
+"""How long a rebuild takes after an edit of a recipe or of code, and `image verify` beside `sha256sum`.
 
     python benchmarks/image.py [--base IMAGE] [--runs 3]
 
@@ -23,6 +23,7 @@ import psutil
 from sparkserve.image import docker, tags
 from sparkserve.image.build import BuildOptions, build_image
 from sparkserve.image.fingerprint import project_files
+from sparkserve.plan.paths import project_root
 
 SPARKSERVE = (sys.executable, "-m", "sparkserve")
 SHA256SUM = "find /opt/venv /opt/sparkserve -type f -print0 | xargs -0 sha256sum >/dev/null"
@@ -67,19 +68,23 @@ def rebuild(image: str, base: str | None, runs: int) -> None:
         for file, source in project_files().items():
             Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, Path(folder, file))
-        env, seconds = os.environ | {"PYTHONPATH": f"{folder}/entrypoint"}, []
+        shutil.copytree(project_root() / "recipes", Path(folder, "recipes"))
+        env = os.environ | {"PYTHONPATH": f"{folder}/entrypoint"}
+        seconds: dict[str, list[float]] = {"entrypoint/sparkserve/__main__.py": [], "recipes/demo.yaml": []}
         docker.run("tag", engine, f"{name}:{engine.partition(':')[2]}")
         try:
             for _ in range(runs):
-                with Path(folder, "recipes", "demo.yaml").open("a") as recipe:
-                    print(f"# {uuid.uuid4()}", file=recipe)
-                seconds.append(measure(command, env=env)[0])
+                for file, times in seconds.items():
+                    with Path(folder, file).open("a") as edited:
+                        print(f"# {uuid.uuid4()}", file=edited)
+                    times.append(measure(command, env=env)[0])
         finally:
             built = docker.run("image", "ls", "--format={{.Repository}}:{{.Tag}}", name).split()
             docker.run("image", "rm", *built)
     if sum(map(tags.is_fingerprinted, built)) != runs:
-        sys.exit("an edit did not lead to a new image")
-    show("rebuild after a recipe edit", seconds)
+        sys.exit("each edit of code should lead to one new image, and a recipe's to none")
+    for file, times in seconds.items():
+        show(f"rebuild after an edit of {file}", times)
 
 
 def verify(image: str, runs: int) -> None:

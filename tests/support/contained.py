@@ -55,7 +55,8 @@ class User:
         self.hub, self.compiled, self.shm = home / "huggingface/hub", home / "compiled", home / "shm"
         self.uid, gid, prefix = _as_ordinary_user()
 
-        for name, source in {**project_files(), "compose.yaml": ROOT / "compose.yaml"}.items():
+        others = {name: ROOT / name for name in ("compose.yaml", "recipes/demo.yaml")}
+        for name, source in (project_files() | others).items():
             (self.checkout / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, self.checkout / name)
         (weights,) = weights_of(load_recipe(self.checkout / "recipes/demo.yaml").recipe)

@@ -72,7 +72,7 @@ def with_changes(base: str, recipe: Recipe, env: Mapping[str, str], *, afresh: b
 def with_entrypoint(base: str, python: str | None, *, afresh: bool = False) -> str:
     """Our code and its libraries get a venv of their own, so no package of the image is touched or used."""
     image_id = require_image(base)["Id"]
-    files = {name: path for name, path in project_files().items() if not name.startswith("recipes/")}
+    files = project_files()
 
     def fill(folder: Path) -> tuple[list[str], list[str]]:
         inside, layer = look_inside(base, python), folder / "layer"

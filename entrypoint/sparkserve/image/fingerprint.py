@@ -18,7 +18,7 @@ class Fingerprint:
     kernels: str
     """The engine and the mods. Compile caches are kept under it."""
     project: str
-    """The entrypoint, the recipes and the Dockerfile."""
+    """The entrypoint and the Dockerfile."""
 
     def __str__(self) -> str:
         return f"{self.kernels}-{self.project}"
@@ -34,14 +34,16 @@ def _folder_files(folder: Path, prefix: str) -> dict[str, Path]:
 
 
 def project_files(lock: Path | None = None) -> dict[str, Path]:
-    """What the image holds under /opt/sparkserve, by its name there. `.dockerignore` admits the same."""
+    """What the image holds under /opt/sparkserve, by its name there. `.dockerignore` admits the same.
+
+    Recipes are not among them: the launcher sends a plan, and plain Compose mounts the checkout.
+    """
     root = project_root()
     return {
         "Dockerfile": root / "Dockerfile",
         "wheels.lock": lock or root / "wheels.lock",
         "mods/pyproject.toml": root / "mods" / "pyproject.toml",
         **_folder_files(root / "mods" / "sparkserve_mods", "mods/sparkserve_mods"),
-        **_folder_files(root / "recipes", "recipes"),
         **_folder_files(PACKAGE, "entrypoint/sparkserve"),
     }
 

@@ -70,7 +70,7 @@ def chosen(name: str) -> str | None:
 
 
 def make_latest(tag: str) -> None:
-    """Editing recipes never pushes the image of an earlier lock, base or mod out of `previous`."""
+    """Editing the entrypoint never pushes the image of an earlier lock, base or mod out of `previous`."""
     name, _, new = tag.rpartition(":")
     latest = _fingerprint(f"{name}:latest")
     if new == latest:

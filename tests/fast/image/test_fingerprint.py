@@ -20,7 +20,6 @@ def changed_parts(tmp_path, name, edit, target="demo"):
 @pytest.mark.parametrize(
     ("name", "parts"),
     [
-        ("recipes/demo.yaml", ["project"]),
         ("entrypoint/sparkserve/__main__.py", ["project"]),
         ("Dockerfile", ["project"]),
         (f"{STEPS}spark_system.sh", ["project"]),
@@ -31,6 +30,10 @@ def changed_parts(tmp_path, name, edit, target="demo"):
 )
 def test_an_edit_changes_only_what_depends_on_it(tmp_path, name, parts):
     assert changed_parts(tmp_path, name, lambda old: old + b"more\n") == parts
+
+
+def test_editing_a_recipe_needs_no_new_image():
+    assert [name for name in FILES if name.startswith("recipes/")] == []
 
 
 def test_a_locks_comments_and_line_ends_do_not_count(tmp_path):
