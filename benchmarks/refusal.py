@@ -23,7 +23,7 @@ def lifetime(compose: Compose, line: str) -> float:
     """By Docker's own record of the container's start and end."""
     compose.settings(line)
     result = compose("up", "--force-recreate", "demo", check=False)
-    if not result.returncode or "demo: not started" not in result.stdout:
+    if not result.returncode or "demo: not started" not in result.stderr:
         sys.exit(f"{line} was not refused:\n{result.stdout}{result.stderr}")
     state = compose.container("demo")["State"]
     return (
