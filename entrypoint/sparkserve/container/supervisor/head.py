@@ -140,10 +140,12 @@ class Head(Rank):
         return first
 
     def _answered(self, boot: Boot) -> bool:
-        if boot.models:
-            self._retries = 0
-            self._order(Order(action="serve", boot=self._boot))
-        return bool(boot.models)
+        # A worker starts only on the order to boot, so that order stands until all have followed it.
+        if not boot.models or len(self._joined) < self.job.nodes - 1:
+            return False
+        self._retries = 0
+        self._order(Order(action="serve", boot=self._boot))
+        return True
 
     def _a_worker_is_down(self) -> bool:
         reports = self._reports()
