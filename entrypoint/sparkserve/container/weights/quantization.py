@@ -1,4 +1,4 @@
-"""Predicts whether vLLM will recognise a checkpoint's quantization, by the rules of vLLM 0.35.0.
+"""Predicts whether vLLM will recognise a checkpoint's quantization, by the rules of vLLM 0.36.0.
 
 One that goes unrecognised is loaded as if unquantized, and fails minutes later with a shape error.
 """

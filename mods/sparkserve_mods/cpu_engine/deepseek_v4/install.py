@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel
 from vllm.model_executor.layers import mhc
 from vllm.model_executor.layers.fused_moe.router import cpu_router
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
@@ -38,7 +38,7 @@ def install() -> None:
     for name, operator in _OPERATORS.items():
         setattr(torch.ops._C, name, operator)
     cpu_router._sqrtsoftplus_bias_topk = layers.route
-    CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_: (True, None))
+    CPUFp8BlockLinearKernel.is_supported = classmethod(lambda *_: (True, None))
     for layer in (mhc.MHCPreOp, mhc.MHCPostOp, mhc.MHCFusedPostPreOp):
         layer.forward_cpu = layer.forward_native
     SparseAttnIndexer.forward_cpu = _run_indexer
