@@ -6,6 +6,7 @@ model:
   revision: 9e165c30e2704aec5d9d593cce3eebd58bbef1cb
   size_gb: 167
 nodes: 2
+needs_ptx: false
 settings:
   MAX_MODEL_LEN: 1048576
   GPU_MEMORY_UTILIZATION: 0.835
@@ -24,7 +25,6 @@ settings:
 args:
   kv-cache-dtype: fp8
   block-size: 256
-  moe-backend: b12x
   sparse-indexer-topk-backend: per_row  # the default, a persistent kernel, is reported to hang on GB10
   enable-prefix-caching: true
   enable-prompt-tokens-details: true

@@ -7,6 +7,7 @@ model:
   size_gb: 84  # computed from the tensors' shapes
 nodes: 2
 mods: [exl3]
+needs_ptx: false
 settings:
   MAX_MODEL_LEN: 1000000
   GPU_MEMORY_UTILIZATION: 0.8

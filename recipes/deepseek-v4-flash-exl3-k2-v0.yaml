@@ -6,6 +6,7 @@ model:
   revision: dff9afc6f5fe50a890590f7b6d5339ceaf5ba51e
   size_gb: 84  # computed from the tensors' shapes
 mods: [exl3]
+needs_ptx: false
 settings:
   MAX_MODEL_LEN: 1000000
   GPU_MEMORY_UTILIZATION: 0.85

@@ -6,6 +6,7 @@ model:
   revision: 68eaca43e99bfbfd697a5559c7796b983deb38f8
   size_gb: 84  # computed from the tensors' shapes
 mods: [exl3]
+needs_ptx: false
 settings:
   MAX_MODEL_LEN: 1000000
   GPU_MEMORY_UTILIZATION: 0.85

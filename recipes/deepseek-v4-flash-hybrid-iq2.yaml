@@ -6,6 +6,7 @@ model:
   revision: 4ce0d4ac6bd35b63b68dfc813d0ae07497c4bf49
   size_gb: 88.4
 mods: [hybrid-iq2]
+needs_ptx: false
 settings:
   MAX_MODEL_LEN: 16384
   GPU_MEMORY_UTILIZATION: 0.86

@@ -14,6 +14,10 @@ folder SCRIPTED_ENGINE_DIR, which also gets `boot-N.json` with each boot's argv,
     exit: status        exit in place of serving
     ignore_term: true   ignore SIGTERM
     mode: name          how the server starts out; POST /script {"mode": name} changes it
+    pooling: true       serve /pooling, and no completions
+    meet: {text: what}  what a request that contains the text gets: an HTTP status, `exit` or a mode
+
+With the folder, the requests to the model are listed in `requests.jsonl`.
 
 Modes: ok, hang, prefill (slow steps and no token), livelock (steps and nothing else), compile (no steps, and
 a child named ptxas), dead, broken (completions give 500), old (no /health_generate).
@@ -97,9 +101,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self, address, names):
+    def __init__(self, address, names, script, context):
         super().__init__(address, Handler)
         self.names, self.mode, self.tokens, self.usage, self.compiler = names, "ok", 0, 0.0, None
+        self.script, self.context = script, context
 
     def obey(self, script):
         if "say" in script:
@@ -114,9 +119,23 @@ class Server(ThreadingHTTPServer):
         if self.mode == "compile":
             self.compiler = subprocess.Popen([sys.executable, "-S", "-c", COMPILER])
 
+    def meet(self, request):
+        if folder := os.environ.get("SCRIPTED_ENGINE_DIR"):
+            with Path(folder, "requests.jsonl").open("ab", buffering=0) as file:
+                file.write(f"{request}\n".encode())
+        for text, what in self.script.get("meet", {}).items():
+            if text in request:
+                if isinstance(what, int):
+                    return what
+                self.obey({"exit": 1} if what == "exit" else {"mode": what})
+        return None
+
     def answer(self, path, body):
         if path == "/v1/models":
-            return 200, {"object": "list", "data": [{"id": name} for name in self.names]}
+            return 200, {
+                "object": "list",
+                "data": [{"id": name, "max_model_len": self.context} for name in self.names],
+            }
         if path == "/metrics":
             self.usage += 1e-4 * (self.mode == "prefill")
             values = {
@@ -131,7 +150,12 @@ class Server(ThreadingHTTPServer):
                 return 503, {"status": "not_ready", "reason": "probe_timeout"}
             reason = {"dead": "engine_dead", "broken": "probe_failed"}.get(self.mode)
             return (503, {"status": "not_ready", "reason": reason}) if reason else (200, "")
-        if path in ("/v1/completions", "/v1/chat/completions"):
+        routes = ["/pooling"] if self.script.get("pooling") else ["/v1/completions", "/v1/chat/completions"]
+        if path in routes:
+            if status := self.meet(json.dumps([path, body])):
+                return status, {"error": {"message": "As scripted."}}
+            if path == "/pooling":
+                return 200, {"data": [{"data": [0.0]}]}
             while self.mode in ("hang", "prefill", "livelock", "compile"):
                 time.sleep(0.05)
             if body.get("model", self.names[0]) not in self.names:
@@ -160,6 +184,7 @@ def main():
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--served-model-name", nargs="+")
+    parser.add_argument("--max-model-len", default="8192")
     parser.add_argument("--headless", action="store_true")
     args, _ = parser.parse_known_args()
     folder = os.environ.get("SCRIPTED_ENGINE_DIR")
@@ -193,7 +218,8 @@ def main():
         os._exit(script["exit"])
     if args.headless:
         threading.Event().wait()
-    server = Server((args.host, args.port), args.served_model_name or [args.model])
+    context = int(args.max_model_len) if args.max_model_len.isdigit() else 8192
+    server = Server((args.host, args.port), args.served_model_name or [args.model], script, context)
     server.obey({"mode": script.get("mode", "ok")})
     print("INFO:     Application startup complete.", flush=True)
     server.serve_forever()

@@ -20,11 +20,13 @@ import json, sys
 from pathlib import Path
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.main import supervise
+from sparkserve.container.supervisor.shapes import Limits
 from sparkserve.plan.findings import *
 from sparkserve.plan.supervision import Supervision
 job = json.load(sys.stdin)
 exec(job.pop("code"))
 job |= {"state_dir": Path(job["state_dir"]), "tunables": Supervision(**job["tunables"])}
+job["warm_up"] = Limits(*job["warm_up"]) if "warm_up" in job else None
 sys.exit(supervise(Job(**job, prepare=globals().get("prepare"))))
 """
 
@@ -45,7 +47,7 @@ def eventually(condition, timeout=60, explain=str, pause=0.03):
 class Supervised:
     """`boots` is the engine's script. `code` runs first, in the supervisor, and may define `prepare`."""
 
-    def __init__(self, folder, boots=({},), *, tunables=(), code="", env=(), output=None, **job):
+    def __init__(self, folder, boots=({},), *, tunables=(), code="", env=(), output=None, flags=(), **job):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.state_dir, self.output_file = folder, folder / "state", output or folder / "output"
         self.host = job.get("bind_address", "127.0.0.1")
@@ -54,7 +56,7 @@ class Supervised:
         argv += ["--headless"] if job.get("rank") else ["--host", self.host, "--port", str(self.port)]
         self.job = {
             "recipe": "scripted",
-            "argv": argv,
+            "argv": [*argv, *flags],
             "env": {"SCRIPTED_ENGINE": json.dumps(boots), "SCRIPTED_ENGINE_DIR": str(folder), **dict(env)},
             "state_dir": str(self.state_dir),
             "tunables": QUICK | dict(tunables),
@@ -91,6 +93,11 @@ class Supervised:
     def boots(self):
         """What the scripted engine recorded at each start."""
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("boot-*.json"))]
+
+    @property
+    def requests(self):
+        """Each request to the scripted model, as its path and its body."""
+        return list(map(json.loads, (self.folder / "requests.jsonl").read_text().splitlines()))
 
     def until(self, condition, timeout=60):
         return eventually(condition, timeout, lambda: self.output[-6000:])

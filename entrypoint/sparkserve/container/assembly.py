@@ -7,11 +7,14 @@ from pathlib import Path
 from sparkserve.container import other_image, user
 from sparkserve.container.caches import cache_variables
 from sparkserve.container.driver import check_driver
+from sparkserve.container.footprint import node_weights
 from sparkserve.container.order import Order
 from sparkserve.container.prepare import Report, needs_only_our_downloads, pinned, prepare
 from sparkserve.container.record import Record, engine_versions, write_record
 from sparkserve.container.stamp import read_stamp
+from sparkserve.container.supervisor.admission import WEIGHTS_BYTES, admit
 from sparkserve.container.supervisor.job import Job
+from sparkserve.container.supervisor.shapes import Limits
 from sparkserve.plan.entries import secrets_of
 from sparkserve.plan.findings import Refusal, has_errors
 from sparkserve.plan.launch import NodePlan, flag_value
@@ -24,11 +27,11 @@ def make_job(
     say(f"Starting {order.name}. Fingerprint: {stamp.fingerprint}")
     env = {name: value for name, value in given.items() if name not in ("API_KEY", "EXTRA_VLLM_ARGS")}
     env |= cache_variables(compile_cache, stamp.cache_key, env)
-    image = order.recipe.image
+    image, gpu = order.recipe.image, order.recipe.device == "gpu"
     if image:  # whose vLLM has its own demands on the driver
         env |= other_image.engine_variables(order.recipe, env)
-    elif order.recipe.device == "gpu":
-        driver = check_driver(env)
+    elif gpu:
+        driver = check_driver(env, needs_ptx=order.needs_ptx)
         if has_errors(driver.findings):
             raise Refusal(*driver.findings)
         say("\n".join([driver.summary, *map(str, driver.findings)]))
@@ -49,13 +52,17 @@ def make_job(
             versions=other_image.versions_of(engine_versions()) if image else engine_versions(),
         )
         write_record(folder, record)
+        if gpu:
+            admit(job, node_weights(order, env), report, early=True)
         folders, commit = prepare(order, env, report)
         write_record(folder, record.model_copy(update={"model_commit": commit}))
         report(f"Running: {shlex.join(shown['argv'])}")
         offline = {"HF_HUB_OFFLINE": "1"} if needs_only_our_downloads(order) else {}
-        return {**{name: str(path) for name, path in folders.items()}, **offline}
+        weights = node_weights(order, env) if gpu else None
+        size = {} if weights is None else {WEIGHTS_BYTES: str(weights)}
+        return {**{name: str(path) for name, path in folders.items()}, **offline, **size}
 
-    return Job(
+    job = Job(
         recipe=order.name,
         argv=argv,
         env=env,
@@ -71,4 +78,7 @@ def make_job(
         master_port=int(flag_value(argv, "--master-port") or Job.master_port),
         tunables=order.supervision,
         prepare=before_boot,
+        memory_check=("refuse" if image else "fit") if gpu else "off",
+        warm_up=Limits.of(order.argv) if gpu else None,
     )
+    return job

@@ -12,6 +12,7 @@ from sparkserve.plan.findings import refuse
 from sparkserve.plan.launch import Launch, NodePlan
 from sparkserve.plan.recipe import Recipe
 from sparkserve.plan.supervision import Supervision
+from sparkserve.plan.warmup import XQA
 
 ORDER_VARIABLE = "SPARKSERVE_ORDER"
 _MAX_BYTES = 120_000  # Linux passes at most 128 KiB in one variable
@@ -39,6 +40,10 @@ class Order(BaseModel):
     launch_id: str
     surroundings: str = ""
     """A hash of the image and the container's options, where they are not the usual ones."""
+    xqa_warmup: tuple[str, ...] = ()
+    """Only while encoded. An older image ignores this field, and would refuse these names in the recipe."""
+    needs_ptx: bool = True
+    """The recipe's. It travels here, where an older image ignores it; in the recipe it would be refused."""
 
     @classmethod
     def of(cls, launch: Launch, node: NodePlan, launch_id: str = "") -> "Order":
@@ -57,12 +62,13 @@ class Order(BaseModel):
             allow_empty=launch.settings.ALLOW_EMPTY_ENV,
             launch_id=launch_id,
             surroundings=_surroundings(launch),
+            needs_ptx=launch.recipe.needs_ptx,
         )
 
     @classmethod
     def decode(cls, text: str) -> "Order":
         try:
-            return cls.model_validate_json(text)
+            order = cls.model_validate_json(text)
         except ValidationError as invalid:
             problem = invalid.errors()[0]
             raise refuse(
@@ -70,10 +76,17 @@ class Order(BaseModel):
                 f"this image cannot read the launcher's {ORDER_VARIABLE}: {problem['loc']}: {problem['msg']}",
                 "The launcher and the image are of different versions. Run `sparkserve image build`.",
             ) from None
+        return order._with_warmup([*order.recipe.warmup, *order.xqa_warmup], ())
+
+    def _with_warmup(self, in_recipe: list[str], apart: tuple[str, ...]) -> "Order":
+        recipe = self.recipe.model_copy(update={"warmup": in_recipe})
+        return self.model_copy(update={"recipe": recipe, "xqa_warmup": apart})
 
     def encode(self) -> str:
+        xqa = tuple(filter(XQA.fullmatch, self.recipe.warmup))
+        sent = self._with_warmup([name for name in self.recipe.warmup if name not in xqa], xqa)
         # Leaving defaults out lets an older image, after a rollback, read a newer launcher's order.
-        text = self.model_dump_json(exclude_defaults=True)
+        text = sent.model_dump_json(exclude_defaults=True, exclude={"recipe": {"needs_ptx"}})
         if len(text.encode()) > _MAX_BYTES:
             message = f"{self.name} and its command are over {_MAX_BYTES // 1000} kB"
             raise refuse("order-too-large", message, "Move long text, such as a chat template, into a file.")

@@ -76,6 +76,7 @@ class Recipe(Part):
     model: Weights
     drafter: Weights | None = Field(None, description="A separate draft model to download.")
     device: Literal["gpu", "cpu"] = "gpu"
+    needs_ptx: bool = Field(True, description="False if no kernel is PTX only: a CUDA 13.0 driver will do.")
     nodes: int = Field(1, ge=1, le=64, description="How many machines it needs.")
     cluster_only: bool = Field(False, description="Refuse --solo, instead of dropping to one GPU.")
     max_nodes: int | None = Field(None, ge=1, description="The most machines that it can use.")

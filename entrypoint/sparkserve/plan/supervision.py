@@ -9,7 +9,7 @@ class Supervision(BaseModel):
     )
 
     boot_timeout: float = Field(
-        default=5400, gt=0, description="Seconds from starting vLLM to its first answer, at most."
+        default=5400, gt=0, description="Seconds from starting vLLM to being ready, at most."
     )
     hang_timeout: float = Field(
         default=600, gt=0, description="Seconds without any progress after which a server counts as hung."
@@ -34,6 +34,15 @@ class Supervision(BaseModel):
     )
     memory_guard_seconds: float = Field(
         default=3, ge=0, description="Seconds that memory must stay low before the guard acts."
+    )
+    memory_check: bool = Field(
+        default=True, description="Before each boot, check that the weights fit the free memory."
+    )
+    host_reserve_gib: float = Field(
+        default=4, ge=0, description="GiB that the host keeps. The memory share is lowered to leave them."
+    )
+    warm_up_requests: bool = Field(
+        default=True, description="Run each shape of request once before reporting ready. GPU recipes only."
     )
     boot_log_mib: int = Field(default=32, ge=1, le=1024, description="Size limit of one boot's log, in MiB.")
     peer_timeout: float = Field(

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.container.caches import watch_downloads
@@ -20,6 +21,7 @@ from sparkserve.container.supervisor.memory import MemoryGuard, oom_kills
 from sparkserve.container.supervisor.output import Output
 from sparkserve.container.supervisor.probe import Probe
 from sparkserve.container.supervisor.processes import Family
+from sparkserve.container.supervisor.rehearsal import Rehearsal
 from sparkserve.container.supervisor.state import PHASES, duration
 from sparkserve.container.weights.pagecache import release_pages
 from sparkserve.plan.findings import Finding, error, refuse, warning
@@ -99,6 +101,9 @@ class Boot:
         self._diagnoser = Diagnoser(lacking=_lacking(job, env))
         self._guard = MemoryGuard(job.tunables)
         self._probe: Probe | None = None
+        self._rehearsal = None
+        if job.warm_up and job.tunables.warm_up_requests:
+            self._rehearsal = Rehearsal(job.warm_up, journal, job.tunables.boot_timeout)
         self._booting = True
         self._weights = [Path(env[name]) for name in _WEIGHTS_VARIABLES if name in env]
         self._started_at = self._checked_at = self._surveyed_at = time.monotonic()
@@ -158,7 +163,8 @@ class Boot:
         if _LOADED in text:  # The KV cache is allocated next, from the memory that these pages hold.
             self._release_weights()
         for marker in _PHASE_MARKER.findall(text):
-            self._journal.enter(_PHASE_MARKERS[marker])
+            if self._journal.state.phase != "requests":  # The log can lag behind the server.
+                self._journal.enter(_PHASE_MARKERS[marker])
         for bar, percent in _PROGRESS_BAR.findall(text)[-1:]:
             if self._journal.state.phase == ("graphs" if "graphs" in bar else "weights"):
                 self._journal.set_detail(percent)
@@ -213,7 +219,7 @@ class Boot:
             self._family.survey()
         elif not self._probe and self._family.listens_on(self._job.port):
             # Not before: whatever else took the port in the meantime must not pass for our server.
-            self._probe = Probe(self._job)
+            self._probe = Probe(self._job, self._rehearsal)
         if self._doomed_at is not None and now - self._doomed_at > _DOOM_GRACE:
             return error("engine-exited", "vLLM failed to start and did not exit", _READ_THE_LOG)
         if now - self._started_at > self._tunables.boot_timeout:
@@ -237,6 +243,13 @@ class Boot:
 
     def end(self, symptom: Finding | None) -> Failure | None:
         """Clean the engine away and explain `symptom`. Without one, report only what the log proves."""
+        interrupted = self._rehearsal.interrupted if self._rehearsal else None
+        failure = self._end(symptom)
+        if failure and interrupted:
+            return replace(failure, findings=(*failure.findings, interrupted))
+        return failure
+
+    def _end(self, symptom: Finding | None) -> Failure | None:
         self._booting = False
         if self._probe:
             self._probe.close()

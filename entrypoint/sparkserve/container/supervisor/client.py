@@ -15,7 +15,7 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _MAX_REPLY = 8 << 20
 _WORK = (b"vllm:prompt_tokens_total", b"vllm:generation_tokens_total", b"vllm:kv_cache_usage_perc")
 _REQUESTS = (b"vllm:num_requests_running", b"vllm:num_requests_waiting")
-_ROUTE_ABSENT = (404, 405, 501)
+ROUTE_ABSENT = (404, 405, 501)
 
 
 class NoAnswer(Exception):
@@ -52,6 +52,8 @@ def _total(metrics: list[bytes], name: bytes) -> float:
 
 class Client:
     def __init__(self, job: Job) -> None:
+        self.pools = False
+        """Whether the model turned out to pool its input, and not to complete it."""
         address = job.bind_address.strip("[]")
         self._host = _LOOPBACK.get(address, address)
         self._port = job.port
@@ -88,8 +90,9 @@ class Client:
         """Run the model once. Returns None if it answered, and otherwise the reply that came."""
         prompt = {"model": model, "prompt": "Hello", "max_tokens": 2, "temperature": 0, "ignore_eos": True}
         reply = self.request("/v1/completions", timeout, prompt)
-        if reply.status in _ROUTE_ABSENT:  # A pooling model.
+        if reply.status in ROUTE_ABSENT:  # A pooling model.
             pooled = self.request("/pooling", timeout, {"model": model, "input": "Hello"})
+            self.pools = pooled.status == 200
             return None if pooled.status == 200 and pooled.get("data") else reply
         return None if reply.status == 200 and reply.get("choices") else reply
 

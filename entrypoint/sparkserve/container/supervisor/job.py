@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sparkserve.container.supervisor.shapes import Limits
 from sparkserve.plan.findings import Finding
 from sparkserve.plan.supervision import Supervision
 
@@ -37,6 +38,10 @@ class Job:
     hold: bool = False
     """Stay alive and unhealthy after giving up, so that a restart policy cannot make a loop of it."""
     prepare: Prepare | None = None
+    memory_check: Literal["off", "refuse", "fit"] = "off"
+    """Before each boot, `refuse` weights that do not fit the free memory, or also `fit` the share to it."""
+    warm_up: Limits | None = None
+    """With these, the head sends warm-up requests before it reports ready."""
 
     @property
     def peer_port(self) -> int:

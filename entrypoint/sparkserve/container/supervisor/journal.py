@@ -110,6 +110,12 @@ class Journal:
                 self.say(str(finding))
                 self.save()
 
+    def withdraw(self, code: str) -> None:
+        """Drop the warnings that were true of an earlier boot only."""
+        with self._lock:
+            self.state.findings = [finding for finding in self.state.findings if finding.code != code]
+            self._unsaved = True
+
     def fail(self, status: Status, findings: Iterable[Finding]) -> None:
         """Record why the server is down, in place of any earlier errors."""
         found = [self.clean(finding) for finding in findings]

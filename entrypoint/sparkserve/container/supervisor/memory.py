@@ -22,6 +22,15 @@ def available_mib() -> int:
     return kib >> 10
 
 
+def host_memory() -> tuple[int, int]:
+    """The bytes that a GPU can still take of the host's memory, and the total."""
+    lines = [line.split() for line in Path(_MEMINFO).read_text().splitlines()]
+    sizes = {words[0].removesuffix(":"): int(words[1]) << 10 for words in lines}
+    # A fault of some kernels counts pages as free CMA that the driver cannot have.
+    stranded = sizes["CmaFree"] if sizes.get("CmaFree", 0) > sizes.get("CmaTotal", 0) else 0
+    return max(sizes["MemAvailable"] - stranded, 0), sizes["MemTotal"]
+
+
 def oom_kills() -> int | None:
     """How many processes the kernel has killed for lack of memory, where it tells."""
     try:

@@ -5,6 +5,7 @@ import time
 
 from sparkserve.container.supervisor.client import Client, Counters, NoAnswer
 from sparkserve.container.supervisor.job import Job
+from sparkserve.container.supervisor.rehearsal import Rehearsal
 from sparkserve.plan.findings import Finding, error
 
 _REQUEST_TIMEOUT = 30.0
@@ -15,15 +16,16 @@ _READ_THE_LOG = "`sparkserve logs` shows what the engine said."
 class Probe:
     """The thread only writes the public attributes, and the supervisor's loop only reads them."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, rehearsal: Rehearsal | None = None) -> None:
         self.models: list[str] = []
-        """Set once a completion has come back."""
+        """Set once a completion has come back, and the warm-up requests too."""
         self.problem: Finding | None = None
         self.stepped_at = 0.0
         """When the engine's loop was last seen to turn."""
         self.advanced_at = 0.0
         """When tokens last moved, or the engine answered with no request waiting on it."""
         self._client = Client(job)
+        self._rehearsal = rehearsal
         self._tunables = job.tunables
         self._counters: Counters | None = None
         self._forward_probe_works = True
@@ -50,6 +52,11 @@ class Probe:
         if refusal:
             self._count_failure("no-first-answer", f"vLLM started, but a completion gave {refusal}")
             return False
+        if self._rehearsal:
+            context = listing.get("data")[0].get("max_model_len")
+            self.problem = self._rehearsal.run(self._client, models[0], context, self._closed)
+            if self.problem:
+                return False
         self._failures = 0
         self.stepped_at = self.advanced_at = time.monotonic()
         self.models = models

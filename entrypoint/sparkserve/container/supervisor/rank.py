@@ -3,13 +3,15 @@
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
+from sparkserve.container.supervisor.admission import LOWERED, WEIGHTS_BYTES, admit
 from sparkserve.container.supervisor.boot import Boot
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.preparation import Preparation
 from sparkserve.container.supervisor.state import duration
-from sparkserve.plan.findings import Refusal
+from sparkserve.plan.findings import Finding, Refusal
 
 
 class Stopped(Exception):
@@ -69,7 +71,7 @@ class Rank:
         """Run vLLM until it fails or `called_off` says that another rank has. Nothing of it is left after."""
         self._begin_boot()
         try:
-            boot = Boot(self.job, self._env, self.journal)
+            boot = Boot(self._admitted(), self._env, self.journal)
         except Refusal as refusal:
             return Failure(refusal.findings, "final")
         symptom = None
@@ -91,6 +93,20 @@ class Rank:
                 self.journal.set_status("restarting")
             failure = boot.end(symptom)
         return failure
+
+    def _admitted(self) -> Job:
+        """The job with the memory share that is free now. Raises `Refusal` if the weights do not fit."""
+
+        def report(news: str | Finding) -> None:
+            if isinstance(news, Finding):
+                self.journal.warn(news)
+            else:
+                self.journal.say(news)
+
+        self.journal.withdraw(LOWERED)
+        weights = int(self._env[WEIGHTS_BYTES]) if WEIGHTS_BYTES in self._env else None
+        argv = admit(self.job, weights, report, after_a_boot=self.state.boots > 1, wait=self.wait)
+        return replace(self.job, argv=argv)
 
     def _begin_boot(self) -> None:
         if self.state.boots:

@@ -33,6 +33,7 @@ PHASES = {
     "graphs": "warming up and capturing graphs",
     "server": "starting the API server",
     "answer": "waiting for the first answer",
+    "requests": "running warm-up requests",
 }
 
 

@@ -1,0 +1,153 @@
+"""Checks before a boot that the engine fits the free memory, and lowers its share to what is there."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from sparkserve.container.driver import own_gpu_memory
+from sparkserve.container.supervisor.job import Job, Progress
+from sparkserve.container.supervisor.memory import host_memory
+from sparkserve.plan.findings import Finding, Refusal, error, warning
+from sparkserve.plan.flags.values import size
+from sparkserve.plan.launch import flag_value
+
+WEIGHTS_BYTES = "SPARKSERVE_WEIGHTS_BYTES"
+"""A job's `prepare` gives this node's part of the weights in this variable, where it is known."""
+LOWERED = "share-lowered"
+
+GIB = 1 << 30
+_SHARE = "--gpu-memory-utilization"
+_WORKING = 2 * GIB
+"""Activations and CUDA graphs. DeepSeek-V4-Flash took 1.9 GiB for them on an H200."""
+_PROCESSES, _CLUSTER_PROCESSES, _CONTEXT = 3 * GIB, 9 * GIB, GIB
+"""What vLLM takes before its share begins to count: on one Spark, on one of several, and of a GPU's own
+memory. Owners report 2.7 GiB, and up to 9 with NCCL."""
+_RISE = GIB // 4
+_PATIENCE, _PATIENCE_AFTER_A_BOOT = 2.0, 10.0
+"""Seconds without a rise in free memory after which no more is expected back."""
+
+
+@dataclass(frozen=True)
+class Supply:
+    free: int
+    total: int
+    unified: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    argv: Sequence[str]
+    summary: str
+    finding: Finding | None = None
+    """An error forbids the boot. A warning says that memory is short of the share."""
+
+
+def measure(env: Mapping[str, str]) -> Supply:
+    if own := own_gpu_memory(env):
+        return Supply(*own, unified=False)
+    return Supply(*host_memory(), unified=True)
+
+
+def _gib(amount: float) -> str:
+    return f"{amount / GIB:.1f} GiB"
+
+
+def _with_share(argv: Sequence[str], share: float) -> list[str]:
+    words = list(argv)
+    if _SHARE in words:
+        words[words.index(_SHARE) + 1] = f"{share:g}"
+    return [f"{_SHARE}={share:g}" if word.startswith(f"{_SHARE}=") else word for word in words]
+
+
+def _number(argv: Sequence[str], flag: str, parse: Callable[[str], float]) -> float | None:
+    text = flag_value(argv, flag)
+    return None if text in (None, "", "None") else parse(str(text))
+
+
+def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
+    """The command to run with this much memory, or the reason not to."""
+    ours = job.memory_check == "fit"
+    cache = _number(job.argv, "--kv-cache-memory-bytes", size) if ours else None
+    share = _number(job.argv, _SHARE, float) if ours else None
+    reserve = job.tunables.host_reserve_gib * GIB if ours and supply.unified else 0
+    processes = (_CLUSTER_PROCESSES if job.nodes > 1 else _PROCESSES) if supply.unified else _CONTEXT
+    parts = {
+        "weights": weights,
+        "KV cache": cache,
+        "vLLM's overhead": processes + _WORKING,
+        "the host's reserve": reserve,
+    }
+    needed = sum(part for part in parts.values() if part)
+    terms = " + ".join(f"{name} {_gib(part)}" for name, part in parts.items() if part)
+    owner = "the host's" if supply.unified else "the GPU's"
+    free = f"{_gib(supply.free)} of {owner} {_gib(supply.total)} is free"
+    summary = f"Memory: {free}; this node needs at least {_gib(needed)} ({terms})"
+    if weights is None:
+        summary += ", and weights of unknown size"
+    if needed > supply.free:
+        remedy = (
+            "Use more nodes, or a smaller model" + " or --kv-cache-memory-bytes" * bool(cache)
+            if needed > supply.total
+            else f"Free {_gib(needed - supply.free)} or more: stop what holds memory (`sparkserve doctor` "
+            "lists it), then start again"
+        )
+        message = f"too little memory to boot: {free}, and this node needs {_gib(needed)} ({terms})"
+        fix = f"{remedy}. If these figures are wrong for this model, MEMORY_CHECK=0 skips the check."
+        return Verdict(job.argv, summary, error("memory-short", message, fix))
+    if share is None:
+        return Verdict(job.argv, summary)
+    fitting = max(math.floor((supply.free - processes - reserve) / supply.total * 1000), 1) / 1000
+    if cache and weights is not None:
+        # vLLM then sizes nothing by the share, but still exits unless all of it is free.
+        enough = min(share, fitting, math.ceil((weights + cache + _WORKING) / supply.total * 1000) / 1000)
+        summary += f". With its KV cache's size given, vLLM gets {_SHARE} {enough:g}"
+        return Verdict(_with_share(job.argv, enough), summary)
+    if share <= fitting:
+        return Verdict(job.argv, f"{summary}. Its share of {share:g} ({_gib(share * supply.total)}) fits")
+    message = (
+        f"GPU_MEMORY_UTILIZATION is lowered from {share:g} to {fitting:g} ({_gib(fitting * supply.total)}) "
+        f"for this boot: {free}, and vLLM's processes take {_gib(processes)}"
+    ) + f"; the host keeps {_gib(reserve)}" * bool(reserve)
+    fix = "For a larger KV cache, stop what holds memory (`sparkserve doctor` lists it) and start again."
+    return Verdict(_with_share(job.argv, fitting), summary, warning(LOWERED, message, fix))
+
+
+def admit(
+    job: Job,
+    weights: int | None,
+    report: Progress,
+    *,
+    after_a_boot: bool = False,
+    early: bool = False,
+    wait: Callable[[float], None] = time.sleep,
+) -> Sequence[str]:
+    """The command for this boot, or `Refusal`. While memory is short but coming back, it waits.
+
+    An `early` check comes before the download, and only refuses.
+    """
+    if job.memory_check == "off" or not job.tunables.memory_check:
+        return job.argv
+    try:
+        supply = measure(job.env)
+    except Refusal as refusal:
+        if job.memory_check == "fit":
+            raise
+        # Another image may set its driver up in its own command.
+        report(warning("memory-unchecked", refusal.findings[0].message, "Nothing, if vLLM starts."))
+        return job.argv
+    patience = _PATIENCE_AFTER_A_BOOT if after_a_boot else _PATIENCE
+    best, still = supply.free, 0.0
+    while (verdict := judge(job, weights, supply)).finding and still < patience:
+        if early and verdict.finding.level == "warning":
+            break
+        wait(1)
+        supply = measure(job.env)
+        best, still = (supply.free, 0) if supply.free >= best + _RISE else (best, still + 1)
+    if verdict.finding and verdict.finding.level == "error":
+        raise Refusal(verdict.finding)
+    if not early:
+        report(verdict.summary)
+        if verdict.finding:
+            report(verdict.finding)
+    return verdict.argv
