@@ -9,16 +9,34 @@ cd "$root"
 
 tier=${1:-all}
 case $tier in
-    all | fast | slow | setup) ;;
+    all | fast | slow | setup | gpu | gpu-pack) ;;
     *)
-        echo "usage: $0 [all|fast|slow|setup] [PYTEST_OPTION...]" >&2
+        echo "usage: $0 [all|fast|slow|setup|gpu|gpu-pack] [PYTEST_OPTION...]" >&2
         exit 2
         ;;
 esac
 [ $# = 0 ] || shift
 
+packed=$root/build/gpu-engine
+if [ "$tier" = gpu ] && [ -d "$packed" ]; then
+    # A machine without a network: its own Python and PyTorch, with the engine that `gpu-pack` made.
+    site=${TMPDIR:-/tmp}/sparkserve-gpu-engine-$(id -u)
+    export PYTHONPATH=$site:$root/entrypoint:$root/mods PYTHONPYCACHEPREFIX=$site-bytecode PATH=$site/bin:$PATH
+    unset PYTHONDONTWRITEBYTECODE
+    python3 scripts/gpu/unpack.py "$packed" "$site"
+    exec python3 -m pytest tests/gpu "$@"
+fi
+
 ensure_venv "$venv" dev
 export PATH=$venv/bin:$PATH
+
+case $tier in
+    gpu-pack) exec python scripts/gpu/pack.py "$packed" ;;
+    gpu)
+        python scripts/link_engine.py
+        exec pytest tests/gpu "$@"
+        ;;
+esac
 
 if [ "$tier" = all ] || [ "$tier" = fast ]; then
     ruff check .

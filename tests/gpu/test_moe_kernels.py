@@ -9,8 +9,6 @@ from sparkserve_mods.moe import layer, packing, reference, synthetic
 from sparkserve_mods.moe.errors import SelfTestError
 from sparkserve_mods.moe.kernels import DECODE_ROWS
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 EXPERTS, HIDDEN, TOP_K, LIMIT, MAX_ROWS = 256, 4096, 6, 10.0, 4096
 ROWS = (1, 6, 48, DECODE_ROWS, DECODE_ROWS + 1, 512, 4096)
 ROUTINGS = ("uniform", "skewed", "one expert", "repeated ids", "padding")

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import DeepseekV4ForCausalLM
 
+from tests.support.tiny_deepseek import dequantized
+
 TOLERANCE = 0.1
 """Mean absolute logprob error, in nats. vLLM works in bfloat16 over an FP8 cache, the oracle in float32."""
 
@@ -20,7 +22,7 @@ def load_oracle(checkpoint, folder):
     quantized = ("quantization_config", "expert_dtype", "torch_dtype")
     config = {key: value for key, value in checkpoint.config.items() if key not in quantized}
     (folder / "config.json").write_text(json.dumps(config))
-    save_file(checkpoint.dequantized(), folder / "model.safetensors")
+    save_file(dequantized(checkpoint), folder / "model.safetensors")
     model, report = DeepseekV4ForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )

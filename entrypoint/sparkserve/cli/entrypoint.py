@@ -3,7 +3,7 @@
 import argparse
 
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.container.entry import serve, settle_in, validate
+from sparkserve.container.entry import become_selftest, serve, settle_in, validate
 from sparkserve.plan.launch import NodePlan
 
 
@@ -12,6 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="validate and stop")
     parser.add_argument("--json", action="store_true", help="validate, print the plan as JSON and stop")
     parser.add_argument("--hold", action="store_true", help="after a failure, stay alive and unhealthy")
+    parser.add_argument(
+        "--selftest", action="store_true", help="serve a few random layers, check them and stop"
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -30,4 +33,6 @@ def execute(args: argparse.Namespace) -> int:
     if args.check or not (validation.ok or args.hold):
         say(f"{validation.name}: {'the settings are valid' if validation.ok else 'not started'}")
         return 0 if validation.ok else 1
+    if args.selftest:
+        become_selftest(validation, compile_cache)
     return serve(validation, compile_cache, hold=args.hold, say=say)

@@ -26,6 +26,7 @@ COMMANDS = {
     "download": "fetch and verify a recipe's weights",
     "lock": "update, check, fetch or freeze the wheel lock",
     "image": "build, verify, export or import the image",
+    "selftest": "boot a few random layers of a recipe's model on this GPU, before the download",
     "smoke": "check that a server answers correctly",
     "bench": "measure how fast a server is",
     "report": "run doctor, smoke and bench, and write one report",

@@ -12,9 +12,12 @@ from sparkserve.cli.live import live_progress
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.probing import add_server_options, add_smoke_options, check_writable, note, write
 from sparkserve.cli.target import find_target, known_models
+from sparkserve.container.selftest_result import SelftestResult, read_result
 from sparkserve.host.doctor.checkup import full_checkup
 from sparkserve.host.doctor.judge import Needs
+from sparkserve.plan.catalogue import recipe_name
 from sparkserve.plan.findings import Finding, Refusal, error, warning
+from sparkserve.plan.paths import state_root
 from sparkserve.probe.bench import bench
 from sparkserve.probe.report import FULL, QUICK, Report
 from sparkserve.probe.smoke import smoke
@@ -36,7 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report's data, not the file's name")
 
 
-def _gather(target: Target, args: argparse.Namespace) -> Report:
+def _selftests(recipe: str | None) -> list[SelftestResult]:
+    """The stored self-test of this recipe, or of every recipe."""
+    folders = [state_root() / recipe_name(recipe)] if recipe else sorted(state_root().glob("*/"))
+    return [result for folder in folders if (result := read_result(folder))]
+
+
+def _gather(args: argparse.Namespace) -> Report:
     findings: list[Finding] = []
 
     def attempt(part: Callable[[], _Part]) -> _Part | None:
@@ -47,10 +56,22 @@ def _gather(target: Target, args: argparse.Namespace) -> Report:
             findings.extend(refusal.findings)
             return None
 
-    checkup = None
-    if target.deployment or is_loopback(target.url):
+    target: Target | None = None
+    try:
+        target = find_target(args)
+        served = target.deployment.get("recipe")
+    except Refusal as refusal:
+        # A failed self-test is worth a report, and then nothing serves.
+        if args.url or not (selftests := _selftests(args.recipe)):
+            raise
+        findings += refusal.findings
+    else:
+        selftests = (attempt(lambda: _selftests(served)) or []) if served else []
+
+    checkup = checks = None
+    if target is None or target.deployment or is_loopback(target.url):
         say("Checking this host.")
-        needs = Needs(container=target.deployment.get("mode") == "container")
+        needs = Needs(container=target is None or target.deployment.get("mode") == "container")
         checkup = attempt(lambda: full_checkup(os.environ, needs))
     else:
         fix = "Run the report on the machine that serves."
@@ -59,23 +80,24 @@ def _gather(target: Target, args: argparse.Namespace) -> Report:
     if checkup:
         checkup = replace(checkup, findings=tuple(f for f in checkup.findings if f.code != "memory-held"))
         findings += checkup.findings
-    with live_progress() as progress:
-        checks = attempt(lambda: smoke(target, args.recall_tokens, progress, known_models()))
+    if target:
+        with live_progress() as progress:
+            checks = attempt(lambda: smoke(target, args.recall_tokens, progress, known_models()))
     benchmark = None
     if checks and checks.server_lost:
         findings.append(error("server-lost", "the server stopped answering", "Read its log."))
-    elif checks:
+    elif checks and target:
         settings = replace(QUICK if args.quick else FULL, note=args.note)
         with live_progress() as progress:
             benchmark = attempt(lambda: bench(target, settings, progress))
         findings += benchmark.findings if benchmark else ()
-    return Report(checkup.as_json() if checkup else None, checks, benchmark, findings)
+    return Report(checkup.as_json() if checkup else None, checks, benchmark, findings, selftests)
 
 
 def execute(args: argparse.Namespace) -> int:
     path = args.output or Path(f"sparkserve-report-{datetime.now():%Y%m%d-%H%M%S}.md")
     check_writable(path)
-    report = _gather(find_target(args), args)
+    report = _gather(args)
     write(path, report.markdown())
     if args.json:
         print_json(report.as_json())

@@ -44,7 +44,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> int:
-    from sparkserve.host import launcher  # a dry run does not pay for these imports
+    from sparkserve.cli import selftest  # a dry run does not pay for these imports
+    from sparkserve.host import launcher
 
     only_fetching, afresh = args.build_only or args.download_only, args.force_build
     if plan.accepted().recipe.needs_container and (args.build_only or not args.download_only):
@@ -56,6 +57,8 @@ def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> 
         afresh = afresh and not plan.accepted().recipe.needs_container
     launch, result = plan.accepted(), plan.as_json()
     print_findings(plan.findings)
+    if args.download_only or not args.build_only:
+        selftest.offer(request, launch, native=args.native, may_ask=not args.json)
     if args.build_only or afresh:
         result["image"] = launcher.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
     if args.download_only or args.force_download:

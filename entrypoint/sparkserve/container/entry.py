@@ -1,9 +1,11 @@
 """The entrypoint: validate the environment, assemble vLLM's command, and hand it to the supervisor."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 from sparkserve.container import user
 from sparkserve.container.order import ORDER_VARIABLE, Order
@@ -12,6 +14,7 @@ from sparkserve.container.stamp import check_versions
 from sparkserve.plan import environment
 from sparkserve.plan.entries import secrets_of
 from sparkserve.plan.findings import Finding, Refusal, has_errors
+from sparkserve.plan.mods import selftest_mod
 from sparkserve.plan.paths import cache_root, state_root
 
 
@@ -100,6 +103,15 @@ def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Calla
         )
     _announce(folder)
     return supervisor.supervise(replace(job, hold=hold))
+
+
+def become_selftest(validation: Validation, compile_cache: Path) -> NoReturn:
+    """Replace this process with the self-test, which starts an entrypoint of its own on random weights."""
+    if (order := validation.order) is None or not validation.ok:
+        raise Refusal(*validation.findings)
+    selftest_mod(order.name, order.recipe)
+    command = [sys.executable, "-P", "-m", "sparkserve_mods.selftest", str(compile_cache)]
+    os.execve(sys.executable, command, {**validation.env, ORDER_VARIABLE: order.encode()})
 
 
 def _announce(folder: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from sparkserve.container import user
 from sparkserve.container.order import Order
 from sparkserve.container.other_image import EUGRS_HF_HOME
+from sparkserve.container.precompile import precompile
 from sparkserve.container.warmup import warm_up
 from sparkserve.container.weights.ensure import cached_snapshot, ensure_weights
 from sparkserve.container.weights.pagecache import release_pages
@@ -16,7 +17,7 @@ from sparkserve.container.weights.source import Weights
 from sparkserve.plan import recipe as recipes
 from sparkserve.plan.findings import Finding, Refusal, has_errors
 from sparkserve.plan.flags.table import locked_table
-from sparkserve.plan.launch import flag_value
+from sparkserve.plan.launch import flag_value, with_flag
 from sparkserve.plan.mods import known_mods
 from sparkserve.plan.pitfalls import provided
 
@@ -66,9 +67,11 @@ def pinned(order: Order, env: Mapping[str, str]) -> list[str]:
         if (snapshot := cached_snapshot(weights, env)) is None or snapshot.commit == weights.revision:
             continue
         if weights.repo == argv[2]:
-            _set_value(argv, "--revision", snapshot.commit)
+            argv = with_flag(argv, "--revision", snapshot.commit)
         elif (speculation := _json_flag(argv, "--speculative-config")).get("model") == weights.repo:
-            _set_value(argv, "--speculative-config", json.dumps(speculation | {"revision": snapshot.commit}))
+            argv = with_flag(
+                argv, "--speculative-config", json.dumps(speculation | {"revision": snapshot.commit})
+            )
     return argv
 
 
@@ -91,6 +94,8 @@ def prepare(order: Order, env: Mapping[str, str], report: Report) -> tuple[dict[
             release_pages(folder)  # verifying has just filled the page cache, which competes with the GPU
     if order.recipe.device == "gpu":
         _raise_or_report(warm_up(order.recipe.warmup, env), report)
+        if folder and folder.is_dir() and not order.recipe.image:
+            _raise_or_report(precompile(order.argv, folder, env, report), report)
     return folders, commit
 
 
@@ -123,13 +128,6 @@ def memory_budget(recipe: recipes.Recipe, argv: Sequence[str], nodes: int) -> in
 def _json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
     text = flag_value(argv, name) or ""
     return dict(json.loads(text)) if text.lstrip().startswith("{") else {}
-
-
-def _set_value(argv: list[str], name: str, value: str) -> None:
-    if name in argv:
-        argv[argv.index(name) + 1] = value
-    else:
-        argv += [name, value]
 
 
 def _raise_or_report(findings: Sequence[Finding], report: Report) -> None:

@@ -4,8 +4,9 @@ import hashlib
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,28 +85,55 @@ def project_name(recipe: str, state: Path) -> str:
 
 
 def up(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -> None:
-    service = _SERVICES[launch.recipe.device]
     env = _compose_environment(launch, site)
+    _create_compile_volume(launch, env)
+    result = _docker(
+        *_compose(project_name(launch.name, site.state)),
+        *("up", "--detach", "--force-recreate", "--no-build", "--no-deps", _SERVICES[launch.recipe.device]),
+        input=override(launch, node, image, launch_id, site),
+        env=env,
+    )
+    _require_success(launch, result)
+
+
+def run(launch: Launch, image: str, *words: str) -> int:
+    """Run the entrypoint with these words in a container of its own, with its output on standard error."""
+    site = Site.local(launch.host_env)
+    env, project = _compose_environment(launch, site), f"{project_name(launch.name, site.state)}-once"
+    _create_compile_volume(launch, env)
+    # Without the recipe's label, `stop` and `status` do not take this container for its server.
+    once = {"command": list(words), "restart": "no", "labels": _Reset(), "container_name": _Reset()}
+    document = override(launch, launch.nodes[0], image, "", replace(site, service=once))
+    command = ["docker", *_compose(project), "run", "--rm", "--no-deps", "--no-TTY", "--interactive=false"]
+    try:
+        command += [f"--name={project}", _SERVICES[launch.recipe.device]]
+        return subprocess.run(command, input=document.encode(), env=env, stdout=sys.stderr).returncode
+    finally:
+        _docker("stop", project)  # still there only after an interruption
+
+
+def _compose(project: str) -> list[str]:
+    """The start of a Compose command that reads an override from standard input."""
     files = [project_root() / "compose.yaml", *working_folder().glob("compose.override.y*ml"), "-"]
+    options = ["--progress=quiet", f"--env-file={os.devnull}", f"--project-name={project}"]
+    return ["compose", *options, *(f"--file={file}" for file in files)]
+
+
+def _create_compile_volume(launch: Launch, env: Mapping[str, str]) -> None:
     # Labelled as plain `docker compose up` would make it, so that both ways share one compile cache.
     labels = (
         "--label=com.docker.compose.project=sparkserve",
         "--label=com.docker.compose.volume=compile-cache",
     )
-    result = _docker("volume", "create", *labels, COMPILE_VOLUME, env=env)
-    if result.returncode == 0:
-        result = _docker(
-            *("compose", "--progress=quiet", f"--env-file={os.devnull}"),
-            f"--project-name={project_name(launch.name, site.state)}",
-            *(f"--file={file}" for file in files),
-            *("up", "--detach", "--force-recreate", "--no-build", "--no-deps", service),
-            input=override(launch, node, image, launch_id, site),
-            env=env,
-        )
+    _require_success(launch, _docker("volume", "create", *labels, COMPILE_VOLUME, env=env))
+
+
+def _require_success(launch: Launch, result: "subprocess.CompletedProcess[str]") -> None:
     if result.returncode:
+        secrets = {secret for node in launch.nodes for secret in secrets_of(node.env)}
         raise refuse(
             "compose-failed",
-            f"Compose could not start {launch.name}: {redact(result.stderr.strip(), secrets_of(node.env))}",
+            f"Compose could not start {launch.name}: {redact(result.stderr.strip(), secrets)}",
             "`sparkserve doctor` checks Docker and its GPU runtime.",
         )
 

@@ -69,14 +69,20 @@ def needs_of(launch: Launch, *, container: bool = True) -> Needs:
     gpu = launch.recipe.device == "gpu"
     share = flag_value(launch.nodes[0].argv, "--gpu-memory-utilization") if gpu else None
     memory_share = float(share) if share else None
-    return Needs(gpu, container, port=launch.port, bind_address=launch.host, memory_share=memory_share)
+    needs = Needs(gpu, container, port=launch.port, bind_address=launch.host, memory_share=memory_share)
+    return replace(needs, other_image=launch.recipe.image is not None)
 
 
 def prepare_engine(launch: Launch, *, want_native: bool, afresh: bool, say: Say) -> str:
     """Get the image, or native mode's venv, without starting anything. Returns its tag or its folder."""
+    return str(runtime_for(launch, want_native=want_native, afresh=afresh, say=say))
+
+
+def runtime_for(launch: Launch, *, want_native: bool, say: Say, afresh: bool = False) -> str | Path:
+    """The image's tag, or native mode's venv, built if need be."""
     if not want_native and _may_use_container(launch, say) and (tag := _image(launch, say, afresh)):
         return tag
-    return str(ensure_engine_venv())
+    return ensure_engine_venv()
 
 
 def look_at_image(request: Request, launch: Launch, *, starting: bool, afresh: bool, say: Say) -> Request:

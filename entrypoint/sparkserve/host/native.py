@@ -3,13 +3,14 @@
 import hashlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 from sparkserve.container.order import order_environment
 from sparkserve.image.finish import write_mods_metadata
 from sparkserve.plan.environment import HOST_VARIABLES
 from sparkserve.plan.launch import Launch
-from sparkserve.plan.paths import PACKAGE, cache_root, project_root, working_folder
+from sparkserve.plan.paths import PACKAGE, cache_root, project_root, state_root, working_folder
 
 ENTRYPOINT_LOG = "entrypoint.log"
 """What the entrypoint says before the supervisor has a log."""
@@ -17,26 +18,47 @@ ENTRYPOINT_LOG = "entrypoint.log"
 
 def start(launch: Launch, venv: Path, launch_id: str, folder: Path) -> "subprocess.Popen[bytes]":
     """The server gets a session of its own, so it outlives the launcher and its terminal."""
-    env = {
-        **os.environ,
-        **{name: value for name, value in launch.host_env.items() if name in HOST_VARIABLES},
-        **order_environment(launch, launch.nodes[0], launch_id),
-        "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-        "PYTHONPATH": str(_our_packages()),
-        "SPARKSERVE_STATE": str(folder.parent),
-        "SPARKSERVE_HOME": str(cache_root()),
-    }
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ENTRYPOINT_LOG).open("wb") as log:
         return subprocess.Popen(
-            [venv / "bin" / "python", "-P", "-m", "sparkserve", "entrypoint"],
-            env=env,
+            _entrypoint(venv),
+            env=_environment(launch, venv, launch_id, folder.parent),
             cwd=working_folder(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,  # a copy of the boot log, without its size limit
             stderr=log,
             start_new_session=True,
         )
+
+
+def run(launch: Launch, venv: Path, *words: str) -> int:
+    """Run the entrypoint with these words until it ends, with its output on standard error."""
+    env = _environment(launch, venv, "", state_root())
+    command = [*_entrypoint(venv), *words]
+    with subprocess.Popen(
+        command, env=env, cwd=working_folder(), stdin=subprocess.DEVNULL, stdout=sys.stderr
+    ) as process:
+        try:
+            return process.wait()
+        except KeyboardInterrupt:
+            process.wait()  # it has had the same Ctrl-C, and is cleaning up
+            raise
+
+
+def _entrypoint(venv: Path) -> list[str]:
+    return [str(venv / "bin" / "python"), "-P", "-m", "sparkserve", "entrypoint"]
+
+
+def _environment(launch: Launch, venv: Path, launch_id: str, state: Path) -> dict[str, str]:
+    return {
+        **os.environ,
+        **{name: value for name, value in launch.host_env.items() if name in HOST_VARIABLES},
+        **order_environment(launch, launch.nodes[0], launch_id),
+        "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "PYTHONPATH": str(_our_packages()),
+        "SPARKSERVE_STATE": str(state),
+        "SPARKSERVE_HOME": str(cache_root()),
+    }
 
 
 def _our_packages() -> Path:

@@ -95,3 +95,11 @@ def flag_value(argv: Sequence[str], name: str) -> str | None:
         if word.startswith(f"{name}="):
             return word.partition("=")[2]
     return None
+
+
+def with_flag(argv: Sequence[str], name: str, value: str) -> list[str]:
+    """A planned command in which this flag, added if need be, has this value."""
+    if name not in argv:
+        return [*argv, name, value]
+    at = argv.index(name) + 1
+    return [*argv[:at], value, *argv[at + 1 :]]

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from sparkserve.container.selftest_result import SelftestResult
 from sparkserve.plan.findings import Finding
 from sparkserve.probe.compare import Comparison
 from sparkserve.probe.results import Benchmark, Case, Result
@@ -151,6 +152,28 @@ def comparison_markdown(comparison: Comparison) -> str:
 def smoke_markdown(outcomes: Sequence[Outcome]) -> str:
     rows = [(item.check, item.status, escape(item.detail), escape(item.cause or "")) for item in outcomes]
     return table(("check", "result", "seen", "likely cause"), rows)
+
+
+def selftest_markdown(result: SelftestResult) -> str:
+    verdict = f"The self-test of {literal(result.recipe)} {'passed' if result.passed else 'failed'}"
+    if not result.checks or result.slowest_request_seconds is None:
+        return f"{verdict} before any answer could be checked."
+    rows = [
+        (
+            escape(check.name + (f", {check.counted[1]:,} {check.counted[0]}" if check.counted else "")),
+            f"{check.tokens:,}",
+            *(f"{figure:.3f}" for figure in (check.error, check.tolerance, check.planted_error)),
+            check.fault or "passed",
+        )
+        for check in result.checks
+    ]
+    summary = (
+        f"{verdict}: {result.model}, on {literal(result.device)}. The boot took "
+        f"{sum(result.boot_seconds.values()):.0f} s, "
+        f"and the slowest request {result.slowest_request_seconds:.1f} s."
+    )
+    headings = ("check", "tokens", "error", "tolerance", "with a planted mistake", "result")
+    return f"{table(headings, rows)}\n\n{summary}"
 
 
 def findings_markdown(findings: Iterable[Finding]) -> str:

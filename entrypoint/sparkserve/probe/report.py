@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sparkserve.container.selftest_result import SelftestResult
 from sparkserve.plan.findings import Finding, has_errors
 from sparkserve.probe.bench import Settings
 from sparkserve.probe.markdown import (
@@ -12,6 +13,7 @@ from sparkserve.probe.markdown import (
     facts_list,
     findings_markdown,
     literal,
+    selftest_markdown,
     smoke_markdown,
 )
 from sparkserve.probe.results import Benchmark
@@ -29,10 +31,15 @@ class Report:
     smoke: Smoke | None
     bench: Benchmark | None
     findings: Sequence[Finding]
+    selftests: Sequence[SelftestResult] = ()
+    """The last one of each recipe on this host."""
 
     @property
     def passed(self) -> bool:
-        return bool(self.smoke and self.smoke.passed and self.bench) and not has_errors(self.findings)
+        parts = (
+            self.smoke and self.smoke.passed and self.bench and all(test.passed for test in self.selftests)
+        )
+        return bool(parts) and not has_errors(self.findings)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -40,6 +47,7 @@ class Report:
             "passed": self.passed,
             "findings": [finding.as_json() for finding in self.findings],
             "doctor": self.doctor,
+            "selftests": [test.as_json() for test in self.selftests],
             "smoke": self.smoke and self.smoke.as_json(),
             "bench": self.bench and self.bench.model_dump(mode="json"),
         }
@@ -49,8 +57,13 @@ class Report:
         host = {
             name: value for name, value in (self.doctor or {}).items() if name not in ("format", "findings")
         }
+        tests = [
+            f"{selftest_markdown(test)}\n\n{findings_markdown(test.findings)}".strip()
+            for test in self.selftests
+        ]
         sections = {
             "Findings": findings_markdown(self.findings) or "None.",
+            **({"Self-test": "\n\n".join(tests)} if tests else {}),
             "Smoke": self.smoke and smoke_markdown(self.smoke.outcomes),
             "Bench": self.bench and benchmark_markdown(self.bench),
             "Doctor": facts_list(host),

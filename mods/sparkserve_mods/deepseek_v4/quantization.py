@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 from vllm import ModelRegistry
 from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -14,8 +15,11 @@ from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
 
 from sparkserve_mods.deepseek_v4.audit import abridge, check_settings
 from sparkserve_mods.deepseek_v4.layout import Format, Slot
+from sparkserve_mods.moe.kernels import KernelLayer
 from sparkserve_mods.moe.layer import Layer, prepare
 from sparkserve_mods.moe.reference import Experts
+
+logger = init_logger(f"vllm.{__name__}")
 
 _PIECE_BYTES = 16 << 20
 
@@ -65,6 +69,9 @@ class PackedExpertsMethod(FusedMoEMethodBase):
     def parameters(self, layer: RoutedExperts) -> dict[str, torch.nn.Parameter]:
         return {field: getattr(layer, field) for field in self._fields}
 
+    def experts(self, layer: RoutedExperts) -> Experts:
+        return self.container(**{field: value.data for field, value in self.parameters(layer).items()})
+
     def place(self, layer: RoutedExperts, name: str, slot: Slot, tensor: torch.Tensor) -> None:
         """Copy this rank's share of a checkpoint tensor into its parameter."""
         if self._routed is not None:
@@ -84,10 +91,13 @@ class PackedExpertsMethod(FusedMoEMethodBase):
                 "that they are complete. Use a --load-format that reads the safetensors files."
             )
         if self._routed is None:
-            experts = self.container(**{field: value.data for field, value in self.parameters(layer).items()})
             self._routed = prepare(
-                experts, top_k=layer.top_k, max_rows=self._max_rows, self_test=self.verified
+                self.experts(layer), top_k=layer.top_k, max_rows=self._max_rows, self_test=self.verified
             )
+            if self.verified and isinstance(self._routed, KernelLayer):
+                logger.info_once(
+                    "The MoE kernels agree with the reference on this GPU; each layer is checked."
+                )
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         return None

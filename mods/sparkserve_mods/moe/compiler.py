@@ -11,7 +11,8 @@ from cuda.bindings import nvrtc
 from sparkserve_mods.moe.errors import KernelError
 from sparkserve_mods.moe.program import SOURCES, Program
 
-logger = logging.getLogger(__name__)
+# vLLM configures only the loggers under its own name.
+logger = logging.getLogger(f"vllm.{__name__}")
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -1,0 +1,122 @@
+"""The requests of a self-test, and what the server answered."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from sparkserve.plan.findings import refuse
+
+RECORDED_REQUEST = "selftest-drafts"
+DRAFTS_VARIABLE = "SPARKSERVE_SELFTEST_DRAFTS"
+"""Names the folder in which the worker writes the drafts of that request."""
+
+_INDEXER_CHOOSES = 2048
+"""Past this many tokens, attention no longer sees every compressed entry."""
+_LONGEST_PROMPT = 4400
+"""The oracle's attention takes memory by the square of the length."""
+_FLAT = 2.0
+"""A random drafter is accepted often only at a temperature that flattens both distributions."""
+_PATIENCE = 900
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list[int]
+    """The prompt and its continuation."""
+    logprobs: list[float]
+    """Of the last tokens."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    answers: list[Answer]
+    counted: tuple[str, int] | None = None
+    """What the workload is there to cause, and how much of it the server counted."""
+
+
+class Client:
+    def __init__(self, url: str, key: str, vocabulary: int) -> None:
+        self._url, self._headers = url, {"Authorization": f"Bearer {key}"}
+        self._vocabulary, self._random = vocabulary, random.Random(0)
+        model = self._request("/v1/models").json()["data"][0]
+        self._model, self.context = model["id"], int(model["max_model_len"])
+
+    def prompt(self, length: int) -> list[int]:
+        return [self._random.randrange(self._vocabulary) for _ in range(length)]
+
+    def complete(self, prompt: list[int], tokens: int, **options: Any) -> Answer:
+        body = {"model": self._model, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": 0}
+        began = time.monotonic()
+        reply = self._request(
+            "/v1/completions", body | {"ignore_eos": True, "return_token_ids": True} | options
+        )
+        [choice] = reply.json()["choices"]
+        logprobs = choice["logprobs"]["token_logprobs"][1 if options.get("echo") else 0 :]
+        return Answer(prompt + choice["token_ids"], logprobs, time.monotonic() - began)
+
+    def together(self, lengths: Sequence[int], tokens: int, **options: Any) -> list[Answer]:
+        with ThreadPoolExecutor(len(lengths)) as pool:
+            prompts = [self.prompt(length) for length in lengths]
+            return list(pool.map(lambda prompt: self.complete(prompt, tokens, **options), prompts))
+
+    def counter(self, name: str) -> int:
+        families = text_string_to_metric_families(self._request("/metrics").text)
+        return round(sum(sample.value for each in families for sample in each.samples if sample.name == name))
+
+    def _request(self, path: str, body: object = None) -> requests.Response:
+        fix = "The engine's log above shows what happened. Please send it with `sparkserve report`."
+        with requests.Session() as session:
+            session.trust_env = False  # a proxy cannot reach this machine's loopback
+            try:
+                reply = session.request(
+                    "POST" if body else "GET",
+                    self._url + path,
+                    json=body,
+                    headers=self._headers,
+                    timeout=_PATIENCE,
+                )
+            except requests.RequestException as problem:
+                raise refuse("selftest-request", f"{path} got no answer: {problem}", fix) from None
+        if not reply.ok:
+            raise refuse("selftest-request", f"{path} gave HTTP {reply.status_code}: {reply.text[:500]}", fix)
+        return reply
+
+
+def run_workloads(client: Client, chunk: int, prefix_caching: bool, drafts: bool) -> list[Workload]:
+    """`chunk` is the most tokens of one prefill step."""
+
+    def counting(name: str, what: str, counter: str, work: Callable[[], list[Answer]]) -> Workload:
+        before = client.counter(counter)
+        return Workload(name, work(), (what, client.counter(counter) - before))
+
+    # Past the window and two long compressions; shorter than one short compression; about to cross 128.
+    done = [Workload("prefill", client.together((300, 3, 125), 6, echo=True))]
+    done.append(Workload("greedy decode", [client.complete(client.prompt(100), 150)]))
+    lengths = (1, 7, 60, 126, 200, 250)
+    if drafts:
+        accepted = "vllm:spec_decode_num_accepted_tokens_total"
+        sample = lambda: client.together(lengths, 60, temperature=_FLAT, seed=0)  # noqa: E731
+        done.append(counting("six at once", "accepted drafts", accepted, sample))
+        recorded = client.complete(
+            client.prompt(200), 40, temperature=_FLAT, seed=0, request_id=RECORDED_REQUEST
+        )
+        done.append(Workload(RECORDED_REQUEST, [recorded]))
+    else:
+        done.append(Workload("six at once", client.together(lengths, 60, temperature=1, top_p=0.9, seed=0)))
+    if prefix_caching:
+        shared = client.prompt(600)
+        repeat = lambda: [client.complete(shared + client.prompt(9), 50) for _ in range(3)]  # noqa: E731
+        done.append(counting("shared prefix", "cached tokens", "vllm:prefix_cache_hits_total", repeat))
+    length = min(max(chunk, _INDEXER_CHOOSES) + 200, _LONGEST_PROMPT, client.context - 60)
+    long = client.complete(client.prompt(length), 60, echo=True)
+    # Only its end has been through the indexer's choice and a second chunk.
+    answer = Answer(long.tokens, long.logprobs[-260:], long.seconds)
+    return [*done, Workload(f"{length:,} tokens in {-(-length // chunk)} chunks", [answer])]

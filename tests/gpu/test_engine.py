@@ -1,0 +1,83 @@
+"""Both 2-bit recipes in the real engine, through our entrypoint and supervisor, with their own flags."""
+
+import math
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from sparkserve.container.selftest_result import read_result
+from sparkserve.container.supervisor.state import read_state
+from sparkserve.probe.markdown import selftest_markdown
+from sparkserve_mods.selftest.workloads import Client, run_workloads
+from tests.support.deepseek_configs import MODS, RECIPES, real_config
+from tests.support.gpu_engine import SPARK_BYTES, engine_environment, gpu_bytes, whole_model
+from tests.support.serving import clean_environment
+
+LONGEST_WAIT = 5
+"""Seconds. No request of the four layers needs nearly as long, unless it waits for a compiler."""
+LATE_COMPILE = r".* during inference: .*"
+
+
+@pytest.fixture(scope="module", params=MODS)
+def four_layers(request, tmp_path_factory):
+    """The self-test, as `sparkserve selftest` starts it in the container."""
+    mod, folder = request.param, tmp_path_factory.mktemp(request.param)
+    # Half of the GPU, so that this runs beside whatever else uses it.
+    env = clean_environment(SPARKSERVE_STATE=folder, GPU_MEMORY_UTILIZATION=0.5, **engine_environment())
+    command = [sys.executable, "-P", "-m", "sparkserve", "entrypoint", "--selftest", RECIPES[mod]]
+    with (folder / "selftest.log").open("w") as output:
+        subprocess.run(command, env=env, cwd=folder, stdout=output, stderr=output)
+    result, log = read_result(folder / RECIPES[mod]), (folder / "selftest.log").read_text(errors="replace")
+    assert result and result.checks, log[-6000:]
+    print(selftest_markdown(result), result.boot_seconds, *re.findall(LATE_COMPILE, log), sep="\n")
+    return SimpleNamespace(mod=mod, result=result, log=log)
+
+
+def test_four_layers_match_the_oracle_and_a_planted_mistake_does_not(four_layers):
+    for check in four_layers.result.checks:
+        assert check.error <= check.tolerance < check.planted_error, check
+    assert four_layers.result.passed
+
+
+def test_four_layers_cover_long_prompts_prefix_hits_and_drafts(four_layers):
+    checks = {check.name: check for check in four_layers.result.checks}
+    assert "4,296 tokens in 2 chunks" in checks
+    assert checks["shared prefix"].counted[1] >= 512
+    if four_layers.mod == "exl3":
+        assert checks["six at once"].counted[1] > 30
+        assert checks["the drafter's logits"].tokens >= 25
+
+
+def test_four_layers_run_our_loader_our_kernels_and_graphs(four_layers):
+    assert len(re.findall(r"Checked and loaded all \d+", four_layers.log)) == 1 + (four_layers.mod == "exl3")
+    assert "The MoE kernels agree with the reference" in four_layers.log
+    assert "Graph capturing finished" in four_layers.log
+
+
+def test_four_layers_compile_before_the_load_and_not_after_ready(four_layers):
+    assert "precompile-failed" not in four_layers.log
+    assert four_layers.result.slowest_request_seconds < LONGEST_WAIT
+
+
+@pytest.mark.parametrize("mod", MODS)
+def test_the_whole_model_starts_and_decodes_in_a_sparks_memory(mod, tmp_path):
+    if gpu_bytes() < 0.99 * SPARK_BYTES:
+        pytest.skip("this GPU has less memory than a Spark")
+    with whole_model(mod, tmp_path) as server:
+        client = Client(server.url, "", real_config(mod)["vocab_size"])
+        workloads = run_workloads(client, 4096, prefix_caching=True, drafts=mod == "exl3")
+        times, log = read_state(server.folder).times, server.log()
+
+    answers = [answer for workload in workloads for answer in workload.answers]
+    slowest = max(answer.seconds for answer in answers)
+    facts = re.findall(rf"Model loading took.*|.*KV cache size.*|Compiled the kernels.*|{LATE_COMPILE}", log)
+    print(
+        f"{mod}: boot {sum(times.values()):.0f} s {times}, slowest request {slowest:.1f} s", *facts, sep="\n"
+    )
+    assert all(math.isfinite(value) and value <= 0 for answer in answers for value in answer.logprobs)
+    assert all(workload.counted[1] for workload in workloads if workload.counted)
+    assert "Graph capturing finished" in log and "precompile-failed" not in log
+    assert slowest < LONGEST_WAIT
