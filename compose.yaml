@@ -38,6 +38,9 @@ x-container: &container
     SERVED_MODEL_NAME:
     ALLOW_EMPTY_ENV:
     ALLOW_HIGH_MEMORY:
+    MEMORY_CHECK:
+    HOST_RESERVE_GIB:
+    WARM_UP_REQUESTS:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:
     HF_HUB_DISABLE_XET:
@@ -83,12 +86,22 @@ services:
     command: [--check]
     network_mode: none
 
+  # On a Spark, too little free memory fails here. The supervisor checks again before every boot.
+  memory:
+    <<: *container
+    image: sparkserve-spark:compose
+    pull_policy: never
+    depends_on:
+      check: {condition: service_completed_successfully}
+    entrypoint: [python, -P, -m, sparkserve.container.memory_check]
+    network_mode: none
+
   vllm:
     <<: [*container, *server]
     image: sparkserve-spark:compose
     pull_policy: never  # `check` has just built it
     depends_on:
-      check: {condition: service_completed_successfully}
+      memory: {condition: service_completed_successfully}
     # The supervisor outlives a failed boot, so this brings the server back after a reboot and cannot loop.
     command: [--hold]
     restart: unless-stopped

@@ -1,13 +1,20 @@
 """Plain `docker compose up` in a fresh copy of the project."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from tests.support import scripted_engine
 from tests.support.checkout import Compose
+from tests.support.checkpoints import write_checkpoint
+from tests.support.scripted_driver import libcuda
 from tests.support.serving import DEMO_MODEL, assert_chats, free_port
+from tests.support.supervised import eventually
 
 SHELL_TEXT = 'a; $(touch /state/ran) `id` "b" ${HOME}'
 KEY = "key-7f3a; $(x)"
@@ -71,6 +78,65 @@ def test_a_bad_setting_ends_plain_up_before_the_gpu_service_starts(compose):
     assert "0.85" in output and "VLLM_LOGGING_LEVEL is empty (.env, line 2)" in output, output
     assert "qwen3-4b: not started" in output
     assert compose.container("vllm")["State"]["Status"] == "created"
+
+
+@pytest.fixture
+def stand_in_spark(compose, tmp_path):
+    """A GB10 on the PCI bus, a stand-in driver that shares the host's memory, and the scripted engine."""
+    (tmp_path / "pci" / "gpu").mkdir(parents=True)
+    (tmp_path / "pci" / "gpu" / "uevent").write_text("DRIVER=nvidia\nPCI_ID=10DE:2E12\n")
+    engine = shutil.copy(scripted_engine.__file__, tmp_path)
+    (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec python -S {engine} "$@"\n')
+    (tmp_path / "vllm").chmod(0o755)
+    meminfo = f"{tmp_path}/meminfo:/proc/meminfo:ro"
+    mounts = [meminfo, f"{tmp_path}:{tmp_path}:ro", f"{tmp_path}/vllm:/opt/venv/bin/vllm:ro"]
+    override = compose.checkout / "compose.override.yaml"
+    override.write_text(
+        "services:\n"
+        f"  memory:\n    volumes: {json.dumps([meminfo, f'{tmp_path}/pci:/sys/bus/pci/devices:ro'])}\n"
+        f"  vllm:\n    gpus: !reset null\n    volumes: {json.dumps(mounts)}\n"
+        f"    environment: {json.dumps(libcuda(tmp_path / 'driver'))}\n"
+    )
+
+    real = Path("/proc/meminfo").read_text()
+    (tmp_path / "meminfo").touch()
+
+    def set_free(gib):
+        text = real
+        for name, size in (("MemTotal", 120), ("MemAvailable", gib)):
+            text = re.sub(rf"{name}: +\d+", f"{name}: {size << 20:12}", text)
+        with (tmp_path / "meminfo").open("r+") as file:  # never empty: the memory guard is reading it
+            file.write(text)
+
+    yield set_free
+    override.unlink()
+
+
+def test_too_little_memory_ends_up_and_holds_a_restart(compose, stand_in_spark, tmp_path):
+    stand_in_spark(67)
+    compose.settings("RECIPE=deepseek-v4-flash-exl3-k2\nHF_HUB_OFFLINE=1\n")
+    result = compose("up", check=False)
+    output = result.stdout + result.stderr
+    assert result.returncode and "Traceback" not in output, output
+    assert "67.0 GiB of the host's 120.0 GiB is free, and this node needs 87.2 GiB" in output, output
+    assert compose.container("vllm")["State"]["Status"] == "created"
+
+    (compose.checkout / "mine.yaml").write_text("format: 1\nmodel: {repo: a/model, size_gb: 500}\n")
+    model = write_checkpoint(tmp_path / "model")
+    compose.settings(f"RECIPE=mine.yaml\nMODEL_PATH={model}\nPORT={free_port()}\nMAX_NUM_SEQS=2\n")
+    compose("up", "--wait")
+    log, serving = compose("logs", "vllm").stdout, compose.container("vllm")["State"]
+    assert "lowered from 0.7 to 0.5" in log and "request shapes ran" in log, log
+
+    stand_in_spark(4)  # as the server itself would leave it
+    compose("up", "--wait")
+    assert compose.container("vllm")["State"]["StartedAt"] == serving["StartedAt"]
+
+    compose("restart", "vllm")
+    eventually(lambda: compose.container("vllm")["State"]["Health"]["Status"] == "unhealthy", 300, pause=1)
+    held, log = compose.container("vllm"), compose("logs", "vllm").stdout
+    assert (held["State"]["Status"], held["RestartCount"]) == ("running", 0)
+    assert "4.0 GiB of the host's 120.0 GiB is free" in log and log.count("Running: vllm serve") == 1, log
 
 
 def test_one_env_file_gives_one_plan_in_the_container_and_on_the_host(compose):

@@ -54,6 +54,11 @@ def test_another_images_command_is_left_alone(start):
     assert flag_value(node.boots[0]["argv"], SHARE) == "0.9"
 
 
+def test_another_images_weights_must_fit_too(start):
+    node, _ = start(50, memory_check="refuse")
+    assert (node.exit_status(), node.errors, node.boots) == (1, ["memory-short"], [])
+
+
 def test_another_image_boots_when_the_driver_cannot_be_asked(supervised, tmp_path):
     node = supervised(memory_check="refuse", env=libcuda(tmp_path / "gpu", init=803))
     assert [each.code for each in node.reaches(status="ready").findings] == ["memory-unchecked"]

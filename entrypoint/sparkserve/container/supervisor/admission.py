@@ -17,6 +17,7 @@ WEIGHTS_BYTES = "SPARKSERVE_WEIGHTS_BYTES"
 LOWERED = "share-lowered"
 
 GIB = 1 << 30
+_SHORT = "memory-short"
 _SHARE = "--gpu-memory-utilization"
 _WORKING = 2 * GIB
 """Activations and CUDA graphs. DeepSeek-V4-Flash took 1.9 GiB for them on an H200."""
@@ -94,7 +95,7 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
         )
         message = f"too little memory to boot: {free}, and this node needs {_gib(needed)} ({terms})"
         fix = f"{remedy}. If these figures are wrong for this model, MEMORY_CHECK=0 skips the check."
-        return Verdict(job.argv, summary, error("memory-short", message, fix))
+        return Verdict(job.argv, summary, error(_SHORT, message, fix))
     if share is None:
         return Verdict(job.argv, summary)
     fitting = max(math.floor((supply.free - processes - reserve) / supply.total * 1000), 1) / 1000
@@ -113,6 +114,30 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
     return Verdict(_with_share(job.argv, fitting), summary, warning(LOWERED, message, fix))
 
 
+def settled_verdict(
+    job: Job,
+    weights: int | None,
+    read: Callable[[], Supply],
+    *,
+    after_a_boot: bool = False,
+    early: bool = False,
+    wait: Callable[[float], None] = time.sleep,
+) -> Verdict:
+    """Waits while memory is short but coming back. Raises `Refusal` if too little has come."""
+    patience = _PATIENCE_AFTER_A_BOOT if after_a_boot else _PATIENCE
+    supply = read()
+    best, still = supply.free, 0
+    while (verdict := judge(job, weights, supply)).finding and still < patience:
+        if early and verdict.finding.level == "warning":
+            break
+        wait(1)
+        supply = read()
+        best, still = (supply.free, 0) if supply.free >= best + _RISE else (best, still + 1)
+    if verdict.finding and verdict.finding.level == "error":
+        raise Refusal(verdict.finding)
+    return verdict
+
+
 def admit(
     job: Job,
     weights: int | None,
@@ -122,30 +147,19 @@ def admit(
     early: bool = False,
     wait: Callable[[float], None] = time.sleep,
 ) -> Sequence[str]:
-    """The command for this boot, or `Refusal`. While memory is short but coming back, it waits.
-
-    An `early` check comes before the download, and only refuses.
-    """
+    """The command for this boot, or `Refusal`. An `early` check, before the download, only refuses."""
     if job.memory_check == "off" or not job.tunables.memory_check:
         return job.argv
     try:
-        supply = measure(job.env)
+        verdict = settled_verdict(
+            job, weights, lambda: measure(job.env), after_a_boot=after_a_boot, early=early, wait=wait
+        )
     except Refusal as refusal:
-        if job.memory_check == "fit":
+        if job.memory_check == "fit" or refusal.findings[0].code == _SHORT:
             raise
         # Another image may set its driver up in its own command.
         report(warning("memory-unchecked", refusal.findings[0].message, "Nothing, if vLLM starts."))
         return job.argv
-    patience = _PATIENCE_AFTER_A_BOOT if after_a_boot else _PATIENCE
-    best, still = supply.free, 0.0
-    while (verdict := judge(job, weights, supply)).finding and still < patience:
-        if early and verdict.finding.level == "warning":
-            break
-        wait(1)
-        supply = measure(job.env)
-        best, still = (supply.free, 0) if supply.free >= best + _RISE else (best, still + 1)
-    if verdict.finding and verdict.finding.level == "error":
-        raise Refusal(verdict.finding)
     if not early:
         report(verdict.summary)
         if verdict.finding:

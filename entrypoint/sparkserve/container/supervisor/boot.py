@@ -4,7 +4,6 @@ import errno
 import re
 import signal
 import socket
-import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,16 +18,17 @@ from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.memory import MemoryGuard, oom_kills
 from sparkserve.container.supervisor.output import Output
+from sparkserve.container.supervisor.page_cache import PageCache
 from sparkserve.container.supervisor.probe import Probe
 from sparkserve.container.supervisor.processes import Family
 from sparkserve.container.supervisor.rehearsal import Rehearsal
 from sparkserve.container.supervisor.state import PHASES, duration
-from sparkserve.container.weights.pagecache import release_pages
-from sparkserve.plan.findings import Finding, error, refuse, warning
+from sparkserve.plan.findings import Finding, error, refuse
 
 _WEIGHTS_VARIABLES = ("SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS")
 """A job's `prepare` names the folders that the engine will load in these."""
 _LOADED = "Model loading took"
+_PREFETCHING = "Prefetching checkpoint files"
 
 # A line that vLLM logs as one step ends is the sign that the next has begun.
 _PHASE_MARKERS = {
@@ -105,7 +105,7 @@ class Boot:
         if job.warm_up and job.tunables.warm_up_requests:
             self._rehearsal = Rehearsal(job.warm_up, journal, job.tunables.boot_timeout)
         self._booting = True
-        self._weights = [Path(env[name]) for name in _WEIGHTS_VARIABLES if name in env]
+        self._page_cache = PageCache([Path(env[name]) for name in _WEIGHTS_VARIABLES if name in env], journal)
         self._started_at = self._checked_at = self._surveyed_at = time.monotonic()
         self._inspected_at = self._compiled_at = self._resumed_at = 0.0
         self._doomed_at: float | None = None
@@ -135,20 +135,7 @@ class Boot:
         self.served_since = time.monotonic()
         self._diagnoser.forget_errors()
         self._family.survey()
-        self._release_weights()
-
-    def _release_weights(self) -> None:
-        """On a thread: freeing 100 GB of pages takes seconds, and the memory guard must not wait."""
-
-        def release() -> None:
-            try:
-                for folder in self._weights:
-                    release_pages(folder)
-            except OSError as problem:
-                message = f"the weights are still in the page cache: {problem}"
-                self._journal.warn(warning("page-cache", message, "Run `sparkserve doctor --drop-caches`."))
-
-        threading.Thread(target=release, name="page-cache", daemon=True).start()
+        self._page_cache.release("Serving")
 
     def _read(self, text: str) -> None:
         if PROBE_TAG in text:
@@ -161,7 +148,9 @@ class Boot:
         if not self._booting:
             return
         if _LOADED in text:  # The KV cache is allocated next, from the memory that these pages hold.
-            self._release_weights()
+            self._page_cache.release("Weights loaded")
+        if _PREFETCHING in text:
+            self._page_cache.prefetching = True
         for marker in _PHASE_MARKER.findall(text):
             if self._journal.state.phase != "requests":  # The log can lag behind the server.
                 self._journal.enter(_PHASE_MARKERS[marker])
@@ -215,6 +204,8 @@ class Boot:
 
     def _check_boot(self, now: float) -> Finding | None:
         phase = self._journal.state.phase
+        if phase == "weights":
+            self._page_cache.during_load(now)
         if self._job.rank > 0:
             self._family.survey()
         elif not self._probe and self._family.listens_on(self._job.port):

@@ -22,10 +22,21 @@ def available_mib() -> int:
     return kib >> 10
 
 
+def _meminfo() -> dict[str, int]:
+    lines = [line.split() for line in Path(_MEMINFO).read_text().splitlines()]
+    return {words[0].removesuffix(":"): int(words[1]) << 10 for words in lines}
+
+
+def describe_memory() -> str:
+    sizes = _meminfo()
+    return ", ".join(
+        f"{name} {sizes[name] / 2**30:.1f} GiB" for name in ("MemFree", "MemAvailable", "Cached")
+    )
+
+
 def host_memory() -> tuple[int, int]:
     """The bytes that a GPU can still take of the host's memory, and the total."""
-    lines = [line.split() for line in Path(_MEMINFO).read_text().splitlines()]
-    sizes = {words[0].removesuffix(":"): int(words[1]) << 10 for words in lines}
+    sizes = _meminfo()
     # A fault of some kernels counts pages as free CMA that the driver cannot have.
     stranded = sizes["CmaFree"] if sizes.get("CmaFree", 0) > sizes.get("CmaTotal", 0) else 0
     return max(sizes["MemAvailable"] - stranded, 0), sizes["MemTotal"]
