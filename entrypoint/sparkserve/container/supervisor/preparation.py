@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 import time
 import traceback
 
@@ -52,7 +53,8 @@ class Preparation:
         self._journal = journal
         self._guard = MemoryGuard(job.tunables)
         self._diagnoser = Diagnoser()
-        self._result = os.memfd_create("prepared")
+        with tempfile.TemporaryFile(dir=job.state_dir) as nameless:  # conda's Python has no memfd_create
+            self._result = os.dup(nameless.fileno())
         sys.stdout.flush()
         sys.stderr.flush()
         self._family = Family.fork(lambda: _work(prepare, self._result, folder_lock))
