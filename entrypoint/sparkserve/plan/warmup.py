@@ -21,14 +21,20 @@ MODULES = {
     "sparse-mla": "jit.mla:gen_sparse_mla_sm120_module",
 }
 ATTENTION = re.compile(r"attention-(64|128|256)-(bf16|fp8)")
+# Decoding on sm_121. `group` is the query heads for each key-value head; `query` is 1 plus the draft tokens.
+XQA = re.compile(
+    r"xqa-(?P<head>64|128|256)-(?P<cache>bf16|fp8)-page(?P<page>16|32|64)"
+    r"-group(?P<group>[1-9]\d?)-query(?P<query>[1-9]\d?)"
+)
+_FAMILIES = "attention-{64,128,256}-{bf16,fp8}, xqa-{64,128,256}-{bf16,fp8}-page{16,32,64}-groupN-queryN"
 
 
 def check_modules(names: Sequence[str]) -> list[Finding]:
     findings = []
     for name in names:
-        if name not in MODULES and not ATTENTION.fullmatch(name):
+        if name not in MODULES and not ATTENTION.fullmatch(name) and not XQA.fullmatch(name):
             close = nearest(name, MODULES)
-            known = f"Known: {', '.join(MODULES)}, attention-{{64,128,256}}-{{bf16,fp8}}."
+            known = f"Known: {', '.join(MODULES)}, {_FAMILIES}."
             fix = f"Did you mean {close}? {known}" if close else known
             findings.append(
                 error("unknown-warmup", f"there is no FlashInfer module {name!r} to warm up", fix)
