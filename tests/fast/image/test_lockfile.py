@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from packaging.requirements import Requirement
 
@@ -39,6 +41,17 @@ def test_our_lock_is_as_the_writer_leaves_it_and_names_no_host():
     lock, text = load_lock(OURS), OURS.read_text()
     assert render_lock(lock.pins, lock.targets, text.splitlines()[0].removeprefix("# ")) == text
     assert "://" not in text
+
+
+def test_an_excerpt_of_our_first_lock_still_opens():
+    path = Path(__file__).with_name("first_release.lock")
+    lock = load_lock(path)
+    assert set(lock.targets) == set(TARGETS)
+    for target in lock.targets:
+        versions = {pin.name: pin.version for pin in lock.pins_for(target)}
+        assert (versions["vllm"], versions["orjson"], len(versions)) == ("0.35.0", "3.13.0", 4)
+        assert all(len(target.fitting(pin.wheel_names)) == 1 for pin in lock.pins_for(target))
+    assert locked_versions(path) == {pin.name: pin.version for pin in lock.pins_for(running_target())}
 
 
 def test_the_entrypoint_reads_the_same_versions():

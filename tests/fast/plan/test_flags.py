@@ -72,6 +72,14 @@ def test_sound_flags_pass(tmp_path, extra):
     assert codes(plan(tmp_path, model("a/b"), e={"EXTRA_VLLM_ARGS": extra})) == []
 
 
+def test_what_an_earlier_vllm_took_still_plans_with_a_warning(tmp_path):
+    result = plan(tmp_path, model("a/b"), e={"EXTRA_VLLM_ARGS": "--linear-backend exllama"})
+    assert "left out" in only(result, "dropped-choice", "warning")
+    assert "--linear-backend" not in result.launch.nodes[0].argv
+    result = plan(tmp_path, model("a/b"), e={"VLLM_LOOPBACK_IP": "127.0.0.1"})
+    assert "does not read" in only(result, "unknown-env", "warning")
+
+
 def test_a_value_that_starts_with_a_dash_stays_a_value(tmp_path):
     result = plan(tmp_path, model("a/b"), e={"SERVED_MODEL_NAME": "--enforce-eager"})
     assert "--served-model-name=--enforce-eager" in result.launch.nodes[0].argv

@@ -16,6 +16,9 @@ from sparkserve.plan.yamlfile import load_yaml
 
 Layer = dict[str, Argument]
 
+_DROPPED_CHOICES = {("--linear-backend", "exllama")}
+"""An earlier lock's vLLM took these. Stored recipes and `.env` files that name one get vLLM's own choice."""
+
 
 def from_words(
     words: Sequence[str], origin: str, table: FlagTable, folder: Path
@@ -117,12 +120,21 @@ def combined(earlier: Argument, later: Argument) -> Argument | None:
     return replace(later, values=earlier.values + later.values) if later.flag.repeats else None
 
 
+def _is_dropped(argument: Argument, table: FlagTable) -> bool:
+    value = "".join(argument.values).lower()
+    return table.locked and table.exact and (argument.name, value) in _DROPPED_CHOICES
+
+
 def _collect(
     arguments: Iterable[Argument], table: FlagTable, folder: Path | None
 ) -> tuple[Layer, list[Finding]]:
     layer: Layer = {}
     findings: list[Finding] = []
     for argument in arguments:
+        if _is_dropped(argument, table):
+            message = f"{argument} is left out: vLLM {table.vllm} no longer has it ({argument.origin})"
+            findings.append(warning("dropped-choice", message, "Remove it; vLLM chooses for itself."))
+            continue
         earlier = layer.get(argument.name)
         if earlier and (both := combined(earlier, argument)):
             argument = both
