@@ -15,11 +15,18 @@ args:
       quant_algo: NVFP4
       ignore: [lm_head]
       kv_cache_scheme: {type: float, num_bits: 8, dynamic: false}
+    # The checkpoint cancels YaRN's default scale of 1.1386 with `attn_factor`, a key that vLLM does not read.
+    rope_parameters:
+      rope_type: yarn
+      rope_theta: 1000000
+      factor: 4.0
+      original_max_position_embeddings: 32768
+      attention_factor: 1.0
   enable-prefix-caching: true
   enable-prompt-tokens-details: true
   reasoning-parser: deepseek_r1
 essential: [hf-overrides]
-warmup: [sampling]
+warmup: [sampling, attention-128-fp8, xqa-128-fp8-page64-group4-query1, gemm-fp4]
 capabilities: [chat, knowledge, reasoning]
 evidence:
   - kind: flags-accepted

@@ -1,14 +1,14 @@
 # yaml-language-server: $schema=recipe.schema.json
 format: 1
-description: MiniMax-M3 in int4 on two Sparks, without a drafter, for 160K of context
+description: MiniMax-M3 in int4 on two Sparks, without a drafter, for the longest context
 model:
   repo: Sebesky/MiniMax-M3-W4A16-GPTQ  # only the start of the reported revision is known: 6696ce6
   size_gb: 211
 nodes: 2
 mods: [minimax-m3-indexer, minimax-m3-reasoning]
 settings:
-  MAX_MODEL_LEN: 163840  # estimated from the memory that the drafter frees: docs/minimax-m3.md
-  GPU_MEMORY_UTILIZATION: 0.9375
+  MAX_MODEL_LEN: auto  # the longest that the memory holds: docs/minimax-m3.md
+  GPU_MEMORY_UTILIZATION: 0.93
   MAX_NUM_SEQS: 1
   MAX_NUM_BATCHED_TOKENS: 1024
   TENSOR_PARALLEL_SIZE: 2
@@ -20,6 +20,9 @@ args:
   language-model-only: true
   load-format: safetensors
   block-size: 128
+  # For the dense layers. vLLM would choose FlashInfer, whose pages end at 64 tokens on a GB10, and then fail
+  # to share them with the sparse layers, which need 128.
+  attention-backend: TRITON_ATTN
   kv-cache-dtype: fp8_e4m3
   attention-config: {indexer_kv_dtype: fp8}
   compilation-config: {mode: 0, cudagraph_mode: FULL_DECODE_ONLY}
@@ -34,7 +37,7 @@ env:
   VLLM_MARLIN_USE_ATOMIC_ADD: 1
   VLLM_USE_BREAKABLE_CUDAGRAPH: 0
   VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS: 0
-warmup: [sampling, attention-128-fp8]
+warmup: [sampling]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 cautions:
   - MiniMax-M3's licence restricts commercial use. Read it in the model's repository.

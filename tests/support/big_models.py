@@ -19,6 +19,9 @@ def become_spark(cache_folder):
     # vLLM swaps Triton for a placeholder unless it finds a driver. The interpreter needs none.
     with patch.object(backends["nvidia"].driver, "is_active", return_value=True):
         simulated_spark._become_spark(cache_folder)
+    from vllm.utils import flashinfer
+
+    flashinfer.has_nvidia_artifactory = lambda: True  # It would ask NVIDIA's server.
 
 
 def run_test(test, arguments):
@@ -91,6 +94,21 @@ def load(config, model_config=None):
     model = loader.create_model(config, model_config)
     loader.load_weights(model, model_config)
     return model
+
+
+def attention_builders(config, memory):
+    """Plans a KV cache of `memory` bytes for the loaded layers, and gives each backend's builder."""
+    from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+    from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
+    from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs, init_attn_backend
+
+    layers = get_kv_cache_layer_configs(config)
+    layouts = [layout.name for layout in get_supported_kv_cache_layouts(get_current_attn_backends(config))]
+    resolve_kv_cache_layout(config, [layouts], layers.values())
+    _, (cache,) = plan_kv_cache(config, [layers], [memory], get_global_kv_cache_groups(config, [layers]))
+    groups, _, _ = init_attn_backend(cache, config, torch.device("cpu"))
+    return [(each.backend.get_name(), each.get_metadata_builder()) for group in groups for each in group]
 
 
 def same_bits(first, second):

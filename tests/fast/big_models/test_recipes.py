@@ -41,7 +41,7 @@ def flag(node, name):
 @pytest.mark.parametrize("recipe", [M3, M3_EAGLE])
 def test_minimax_asks_for_a_headless_host(dry_run, recipe):
     nodes, warnings = dry_run(recipe, 2, level="warning")
-    assert float(flag(nodes[0], "--gpu-memory-utilization")) > 0.92
+    assert float(flag(nodes[0], "--gpu-memory-utilization")) == 0.93
     assert "headless" in warnings["high-memory"]
 
 
@@ -50,7 +50,7 @@ def test_minimax_with_and_without_the_drafter(dry_run):
     assert errors == more == {}
     assert json.loads(flag(drafting, "--speculative-config"))["num_speculative_tokens"] == 3
     assert "--speculative-config" not in plain["argv"]
-    assert int(flag(plain, "--max-model-len")) > int(flag(drafting, "--max-model-len")) == 131072
+    assert flag(plain, "--max-model-len") == flag(drafting, "--max-model-len") == "auto"
     assert flag(plain, "--kv-cache-dtype") == flag(drafting, "--kv-cache-dtype") == "fp8_e4m3"
 
 
