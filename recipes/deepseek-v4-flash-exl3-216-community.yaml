@@ -23,8 +23,10 @@ wheels:
     version: 5.13.1
     sha256: [53f0ea8aa397e29244c2377ba981bcaf0c87adcf44fbdd447ef6306522afcacd]
 settings:
-  MAX_MODEL_LEN: 262144
-  GPU_MEMORY_UTILIZATION: 0.9465
+  # The image's vLLM exits unless the whole share is free, and its author's 0.9465 is more than a stock Spark
+  # has. MiaAI-Lab/DeepSeek-v4-Flash-One-DGX-Spark reports room for about 142K tokens at 0.93, and 181K at 0.94.
+  MAX_MODEL_LEN: 131072
+  GPU_MEMORY_UTILIZATION: 0.93
   MAX_NUM_SEQS: 4
   MAX_NUM_BATCHED_TOKENS: 8224
   SERVED_MODEL_NAME: 0xSero/deepseek-v4-flash-0731-spark
@@ -47,6 +49,7 @@ env:
   DSPARK_CAPACITY: 0
   DSPARK_DYNAMIC_DRAFT_DEPTH: 0
   VLLM_USE_B12X_WO_PROJECTION: 1
+  VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS: 0
 capabilities: [chat, knowledge, tools, json-schema, recall]
 cautions:
   - >-

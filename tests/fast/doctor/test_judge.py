@@ -9,7 +9,9 @@ import pytest
 from sparkserve.host.doctor.checkup import before_start, full_checkup
 from sparkserve.host.doctor.drop_caches import drop_caches
 from sparkserve.host.doctor.judge import Needs
+from sparkserve.host.launcher import needs_of
 from sparkserve.plan.findings import Refusal
+from tests.support.planning import plan
 
 IDLE_SPARK = (Path(__file__).parents[2] / "data" / "doctor" / "spark.txt").read_text()
 GIB = 2**30
@@ -84,6 +86,8 @@ VLLM = {"gpu_processes": "4242, 80000, VLLM::EngineCore\nexit 0", "MemAvailable"
         (Needs(memory_share=0.85), VLLM, ["error memory-short"]),
         (Needs(memory_share=0.2), VLLM, ["warning memory-held"]),
         (Needs(memory_share=0.9465), {}, ["warning memory-tight"]),
+        (Needs(memory_share=0.9465, other_image=True), {}, ["error memory-tight"]),
+        (Needs(memory_share=0.93, other_image=True), {}, []),
         (Needs(gpu=False, memory=50 * GIB), VLLM, ["warning memory-short"]),
         (Needs(gpu=False, memory=500 * GIB), {}, ["error memory-short"]),
         (Needs(), {"MemTotal": 110 * 2**20}, ["warning memory-missing"]),
@@ -152,3 +156,10 @@ def test_the_full_drop_asks_for_sudo_and_reports_a_failure(monkeypatch):
     with pytest.raises(Refusal, match="exit status 1"):
         drop_caches(run=lambda command: commands.append(command) or 1)
     assert commands == [["sudo", "sh", "-c", "sync && echo 3 > /proc/sys/vm/drop_caches"]]
+
+
+@pytest.mark.parametrize(("share", "expected"), [(None, []), ("0.9465", ["error memory-tight"])])
+def test_the_216_expert_recipe_fits_an_idle_spark_and_its_authors_share_does_not(tmp_path, share, expected):
+    settings = {"GPU_MEMORY_UTILIZATION": share, "ALLOW_HIGH_MEMORY": "1"} if share else {}
+    launch = plan(tmp_path, "deepseek-v4-flash-exl3-216-community", e=settings).accepted()
+    assert verdict(needs_of(launch)) == expected

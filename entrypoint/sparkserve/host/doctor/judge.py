@@ -42,6 +42,8 @@ class Needs:
     disk: int | None = None
     """Still to be written to the weights' cache."""
     rdma: bool = False
+    other_image: bool = False
+    """Its vLLM may be one that exits unless the whole share is free, and nothing lowers the share for it."""
 
 
 def judge(facts: HostFacts, needs: Needs) -> list[Finding]:
@@ -157,10 +159,11 @@ def _memory(facts: HostFacts, memory: Memory, needs: Needs) -> Iterator[Finding]
     if wanted > total:
         yield error("memory-short", summary, "Use more nodes or a smaller model.")
     elif wanted > available:
-        # On a GPU, vLLM makes the same comparison and exits. A CPU engine may get by with swap.
+        # A CPU engine may get by with swap.
         yield (error if needs.gpu else warning)("memory-short", summary + holders, fix)
     elif needs.gpu and wanted and wanted > available - _ENGINE_OVERHEAD:
-        yield warning("memory-tight", f"{summary}, and vLLM's own processes take some first{holders}", fix)
+        message = f"{summary}, and vLLM's own processes take some first{holders}"
+        yield (error if needs.other_image else warning)("memory-tight", message, fix)
     elif needs.gpu and (others := _name_holders(facts.gpu_processes)):
         yield warning(
             "memory-held", f"Other programs use the GPU{others}", f"{stop}, unless it should share."
