@@ -61,7 +61,7 @@ PITFALLS = (
         "--moe-backend",
         "flashinfer_b12x",
         "it raises for this model's MXFP4 experts",
-        "Use b12x for the native weights. The 2-bit recipes need no --moe-backend.",
+        "Use b12x for the native weights, or remove the flag, as our DeepSeek V4 recipes do.",
         f"{_DEEPSEEK_V4}|gpt.?oss|mxfp4",
     ),
     Pitfall(

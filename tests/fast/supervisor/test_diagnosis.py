@@ -48,6 +48,18 @@ FAILURES = [
     ),
     ("kv-cache-no-room", "Raise GPU", failed_boot("ValueError: No available memory for the cache blocks.")),
     (
+        "attention-workspace",
+        "MAX_MODEL_LEN",
+        failed_boot("ValueError: attention workspace insufficient for resolved plan"),
+    ),
+    (
+        "block-size-clash",
+        "TRITON_ATTN",
+        failed_boot(
+            "ValueError: No common block size for 128 (FLASHINFER: [16, 32, 64]; MINIMAX_M3_SPARSE: [128])."
+        ),
+    ),
+    (
         "rdma-registration",
         "kho=off",
         [
