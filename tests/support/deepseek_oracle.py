@@ -41,13 +41,17 @@ def served_logprobs(url, prompts, new_tokens):
     """Each prompt with its greedy continuation, and the server's logprobs of all tokens but the first."""
     [model] = requests.get(f"{url}/v1/models", timeout=60).json()["data"]
     body = {"model": model["id"], "prompt": prompts, "max_tokens": new_tokens, "temperature": 0}
-    body |= {"echo": True, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+    body |= {"prompt_logprobs": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
     reply = requests.post(f"{url}/v1/completions", json=body, timeout=600)
     assert reply.ok, reply.text
-    return [
-        (prompt + choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"][1:]))
-        for prompt, choice in zip(prompts, reply.json()["choices"], strict=True)
-    ]
+    served = []
+    for prompt, choice in zip(prompts, reply.json()["choices"], strict=True):
+        scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
+        logprobs = [entry[str(token)]["logprob"] for token, entry in scored]
+        served.append(
+            (prompt + choice["token_ids"], torch.tensor(logprobs + choice["logprobs"]["token_logprobs"]))
+        )
+    return served
 
 
 def errors(model, served):

@@ -173,7 +173,7 @@ def test_a_short_read_ends_a_worker_above_rank_0_with_the_files_name(tmp_path):
         os.truncate(tmp_path / "model-2.safetensors", 4096)
         rank = SimpleNamespace(rank=1, worker=SimpleNamespace(execute_model=runner_step))
         arguments = (config, model, torch.arange(8, dtype=torch.int32))
-        WorkerProc._execute_worker_rpc(rank, ("execute_model", arguments, {}, 0))
+        WorkerProc._execute_worker_rpc(rank, (0, "execute_model", arguments, {}, 0))
 
     process = get_context("fork").Process(target=worker)
     process.start()

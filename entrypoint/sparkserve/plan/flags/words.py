@@ -114,7 +114,7 @@ def _expand_levels(words: Sequence[str]) -> Iterator[str]:
         if word == "-O" and following in ("0", "1", "2", "3"):
             yield "--optimization-level"
         elif word.startswith("-O") and word != "-O":
-            yield f"--optimization-level={word[2:].removeprefix('=')}"
+            yield from ("--optimization-level", word[2:].removeprefix("="))
         else:
             yield word
 
