@@ -133,4 +133,4 @@ def test_vllm_imports_under_qemu(wheelhouse, site):
         timeout=20 * 60,
     )
     print(f"{target}: {time.monotonic() - began:.0f} s\n{done.stdout}{done.stderr[-3000:]}")
-    assert done.stdout.split()[-3:] == ["aarch64", "0.35.0", "2.0"]
+    assert done.stdout.split()[-3:] == ["aarch64", "0.36.0", "2.0"]
