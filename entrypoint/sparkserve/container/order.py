@@ -16,6 +16,8 @@ from sparkserve.plan.warmup import XQA
 
 ORDER_VARIABLE = "SPARKSERVE_ORDER"
 _MAX_BYTES = 120_000  # Linux passes at most 128 KiB in one variable
+_LATER_SETTINGS = {"memory_check", "host_reserve_gib", "warm_up_requests"}
+"""At their defaults they are no part of an identity, which an image without them must arrive at too."""
 
 
 class Order(BaseModel):
@@ -96,10 +98,11 @@ class Order(BaseModel):
         """Equal for two starts of the same server. How the weights are downloaded plays no part."""
         download = ("HF_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
         engine = {name: env.get(name) for name in self.variables if not name.upper().startswith(download)}
+        unchanged = Supervision.model_fields.keys() - self.supervision.model_dump(exclude_defaults=True)
         parts = [
             self.argv,
             engine,
-            self.supervision.model_dump(),
+            self.supervision.model_dump(exclude=_LATER_SETTINGS & unchanged),
             self.nodes,
             self.command,
             self.surroundings,

@@ -128,3 +128,12 @@ def test_needs_ptx_travels_where_an_older_image_ignores_it(tmp_path, recipe, nee
     text = order_of(tmp_path, recipe).encode()
     assert Order.decode(text).needs_ptx is needs_ptx
     assert "needs_ptx" not in json.loads(text)["recipe"] and json.loads(text)["supervision"] == {}
+
+
+def test_the_new_settings_change_a_servers_identity_only_when_set(tmp_path):
+    def identity(**settings):
+        order = order_of(tmp_path, "qwen3-4b", e=settings)
+        return order.model_copy(update={"argv": ("vllm",), "variables": ()}).identity({})
+
+    assert identity().startswith("7a93c4469db9af4e")  # what an image without these settings records
+    assert identity(HOST_RESERVE_GIB="6") != identity()

@@ -10,7 +10,7 @@ from sparkserve.container.supervisor.job import Job, Progress
 from sparkserve.container.supervisor.memory import host_memory
 from sparkserve.plan.findings import Finding, Refusal, error, warning
 from sparkserve.plan.flags.values import size
-from sparkserve.plan.launch import flag_value
+from sparkserve.plan.launch import flag_value, with_flag
 
 WEIGHTS_BYTES = "SPARKSERVE_WEIGHTS_BYTES"
 """A job's `prepare` gives this node's part of the weights in this variable, where it is known."""
@@ -52,13 +52,6 @@ def measure(env: Mapping[str, str]) -> Supply:
 
 def _gib(amount: float) -> str:
     return f"{amount / GIB:.1f} GiB"
-
-
-def _with_share(argv: Sequence[str], share: float) -> list[str]:
-    words = list(argv)
-    if _SHARE in words:
-        words[words.index(_SHARE) + 1] = f"{share:g}"
-    return [f"{_SHARE}={share:g}" if word.startswith(f"{_SHARE}=") else word for word in words]
 
 
 def _number(argv: Sequence[str], flag: str, parse: Callable[[str], float]) -> float | None:
@@ -103,7 +96,7 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
         # vLLM then sizes nothing by the share, but still exits unless all of it is free.
         enough = min(share, fitting, math.ceil((weights + cache + _WORKING) / supply.total * 1000) / 1000)
         summary += f". With its KV cache's size given, vLLM gets {_SHARE} {enough:g}"
-        return Verdict(_with_share(job.argv, enough), summary)
+        return Verdict(with_flag(job.argv, _SHARE, f"{enough:g}"), summary)
     if share <= fitting:
         return Verdict(job.argv, f"{summary}. Its share of {share:g} ({_gib(share * supply.total)}) fits")
     message = (
@@ -111,7 +104,7 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
         f"for this boot: {free}, and vLLM's processes take {_gib(processes)}"
     ) + f"; the host keeps {_gib(reserve)}" * bool(reserve)
     fix = "For a larger KV cache, stop what holds memory (`sparkserve doctor` lists it) and start again."
-    return Verdict(_with_share(job.argv, fitting), summary, warning(LOWERED, message, fix))
+    return Verdict(with_flag(job.argv, _SHARE, f"{fitting:g}"), summary, warning(LOWERED, message, fix))
 
 
 def settled_verdict(
