@@ -1,101 +1,93 @@
-"""Boots vLLM's own engine core and GPU worker on a hollow GB10, up to the point where it would serve.
+"""Starts a recipe's command on the hollow GB10, in a process of its own, and reports what happened."""
 
-That is: loading, the drafter, the memory profile, the KV cache, the warm-up steps and graph capture.
-"""
-
-from collections import Counter
-from copy import copy
+import json
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
-from types import SimpleNamespace
 
-import torch
-
-from tests.support import hollow_kernels
-from tests.support.hollow_gpu import DEVICE, TOTAL_BYTES
-from tests.support.hollow_kernels import gpu
+from sparkserve.container.caches import cache_variables
+from sparkserve.plan.catalogue import find_recipe, load_recipe
+from sparkserve.plan.paths import project_root
+from tests.support import hollow_gpu
 
 GIB = 1 << 30
 
 
+class BootFailed(Exception):
+    pass
+
+
 @dataclass
 class Boot:
-    launches: Counter
-    captured: Counter
+    launches: dict
+    """By `library.kernel`."""
+    captured: dict
     """The launches that went into a CUDA graph."""
-    compiled: dict
+    asked: dict
+    """The variants that each library was asked to compile."""
     model_gib: float
     peak_gib: float
     """Of activations, above the model and its buffers."""
     cache_gib: float
     full_requests: float
     """How many requests of the greatest length the KV cache holds."""
+    context: int
+    longest_prompt: int
+    """Of those that were prefilled."""
 
 
-def boot(config, compile_triton):
-    """Changes the process for good."""
-    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.executor.uniproc_executor import UniProcExecutor
-    from vllm.v1.worker.gpu_worker import Worker
-
-    hollow_kernels.install(compile_triton)
-    _replace_memory_calls()
-    Worker.init_device = _init_device
-    config.device_config.device = DEVICE
-    core = EngineCore(config, UniProcExecutor, collect_stats=False)
-    runner = core.model_executor.driver_worker.worker.model_runner
-    return Boot(
-        gpu.launches,
-        +gpu.captured,
-        hollow_kernels.compiled,
-        model_gib=runner.model_memory_usage / GIB,
-        peak_gib=runner.extensible_kv_cache.reserved_headroom_bytes / GIB,
-        cache_gib=gpu.mapped / GIB,
-        full_requests=get_max_concurrency_for_kv_cache_config(config, core.scheduler.kv_cache_config),
-    )
+def snapshot(folder, model):
+    """The folder in which a start in `folder` looks for the weights of a recipe's `model` or `drafter`."""
+    repository = folder / "hub" / f"models--{model.repo.replace('/', '--')}"
+    revision = model.revision or "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(revision)
+    (weights := repository / "snapshots" / revision).mkdir(parents=True)
+    return weights
 
 
-def _replace_memory_calls():
-    from vllm.utils import extensible_tensor, mem_utils, torch_utils
-    from vllm.v1.worker import extensible_kv_cache, gpu_worker
+def boot_recipe(name, folder, settings=None, **options):
+    """Starts a recipe of the catalogue, with a few layers of its model."""
+    from tests.support import catalogue_configs
+    from tests.support.simulated_spark import recipe_node
 
-    def virtual_memory():
-        return SimpleNamespace(available=torch.accelerator.get_memory_info()[0], total=TOTAL_BYTES)
-
-    mem_utils.psutil = SimpleNamespace(virtual_memory=virtual_memory)
-    torch_utils.prev_set_stream = lambda stream: None
-    gpu_worker.vmm_unavailable_reason = lambda *_: None
-    extensible_tensor.get_vmm_driver = gpu.memory_driver
-    extensible_tensor.uint8_tensor_from_ptr = lambda address, size, device: gpu.mapped_tensor(size)
-    extensible_kv_cache.ExtensibleTensor = lambda size, device, **more: extensible_tensor.ExtensibleTensor(
-        size, torch.device("cuda:0"), **more
-    )
+    recipe = load_recipe(find_recipe(name, folder)).recipe
+    for weights in filter(None, (recipe.model, recipe.drafter)):
+        catalogue_configs.write(weights.repo, snapshot(folder, weights))
+    dummy_weights = not catalogue_configs.MODELS[recipe.model.repo].has_weights
+    settings = dict(settings or {})
+    if "ENGRAM_CACHE_GIB" in recipe.settings:  # It would take this machine's real memory.
+        settings["ENGRAM_CACHE_GIB"] = recipe.setting("ENGRAM_CACHE_GIB").minimum
+    return boot(recipe_node(name, folder, **settings), folder, dummy_weights=dummy_weights, **options)
 
 
-def _init_device(worker):
-    from vllm.utils.mem_utils import MemorySnapshot
-    from vllm.v1.worker.gpu_worker import request_memory
-
-    worker.device = DEVICE
-    _join_as_rank_zero(worker)
-    worker.init_snapshot = MemorySnapshot(device=DEVICE)
-    worker.init_free_memory = worker.init_snapshot.free_memory
-    worker.requested_memory = request_memory(worker.init_snapshot, worker.cache_config)
-    worker._init_workspace_and_model_runner()
-
-
-def _join_as_rank_zero(worker):
-    """The other ranks are absent, and their collectives give results of the right shape."""
-    from vllm.config import ParallelConfig, set_current_vllm_config
-    from vllm.distributed import parallel_state
-    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
-
-    alone = copy(worker.vllm_config)
-    alone.parallel_config = ParallelConfig()
-    with set_current_vllm_config(alone):
-        init_worker_distributed_environment(alone, 0, worker.distributed_init_method, 0, "gloo")
-    if (ranks := worker.parallel_config.tensor_parallel_size) > 1:
-        group = parallel_state._TP = copy(parallel_state._TP)
-        group.world_size = ranks
-        group.all_reduce = lambda tensor: gpu.launch("nccl.all_reduce") or tensor.clone()
-        group.all_gather = lambda tensor, dim=-1: torch.cat([tensor] * ranks, dim)
+def boot(node, folder, *, compilers=False, dummy_weights=False, prepare=None, prompt_limit=None):
+    """`prepare` names a function, as `module:name`, for the engine's process to call first."""
+    caches = cache_variables(folder, "caches", {})
+    kept = cache_variables(hollow_gpu.FOLDER, "compiled", {})
+    # vLLM's own cache would skip tracing the model. Without compilers, two more would keep placeholders.
+    for name in kept.keys() - {"VLLM_CACHE_ROOT", "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"}:
+        if compilers or name not in ("DG_JIT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            caches[name] = kept[name]
+    environ = os.environ | node.env | caches | hollow_gpu.environment()
+    environ |= {
+        "HF_HUB_CACHE": str(folder / "hub"),
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "FLASHINFER_NO_DOWNLOAD": "1",
+        "FLASHINFER_NVCC_THREADS": "1",
+        "MAX_JOBS": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    order = {"argv": node.argv, "compilers": compilers, "dummy_weights": dummy_weights, "prepare": prepare}
+    order["prompt_limit"] = prompt_limit
+    log, result = folder / "engine.log", folder / "boot.json"
+    command = [sys.executable, "-u", "-m", "tests.support.hollow_engine", json.dumps(order), result]
+    with log.open("w") as output:
+        engine = subprocess.run(command, env=environ, cwd=project_root(), stdout=output, stderr=output)
+    if engine.returncode:
+        raise BootFailed(f"status {engine.returncode}; the end of {log}:\n{log.read_text()[-6000:]}")
+    return Boot(**json.loads(result.read_text()))

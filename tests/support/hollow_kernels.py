@@ -1,148 +1,173 @@
-"""Stand-ins for every compiled kernel that DeepSeek V4 launches. The Python around each one still runs."""
+"""Notes each kernel that a simulated start asks a compiler for, and can spare the start the compiling.
 
-import sys
+With the compilers on, nothing here changes what runs. With them off, each library stops at a different point,
+which docs/simulated-start.md lists.
+"""
+
+import ctypes
+import os
+from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import cache
-from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
-from unittest.mock import MagicMock
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
-from tests.support.hollow_gpu import DEVICE, PROPERTIES, HollowGpu
+asked = defaultdict(set)
+"""The variants that each library was asked to compile."""
+_skipped = {"launched": Counter(), "captured": Counter()}
+_KERNEL_STAND_INS = Path(__file__).with_name("hollow_sparse_mla.cu")
+_UNCOMPILED = SimpleNamespace(_init_handles=lambda: None, n_regs=0, metadata=SimpleNamespace(shared=0))
+"""A Triton kernel, as far as vLLM's sampler looks at one to size its grid."""
+_CALLERS = {
+    "deep_gemm": "deep_gemm",
+    "flashinfer": "flashinfer",
+    "tilelang": "tilelang",
+    "triton": "triton",
+    "cuda/bindings": "moe",
+    "torch/lib/": "torch",
+    "vllm/": "vllm",
+    "generated code": "cutedsl",
+}
 
-gpu = HollowGpu()
-compiled = {}
-"""The shared memory, in bytes, of each Triton kernel that was compiled for sm_121."""
+
+def install(compilers):
+    for watch in (_triton, _tilelang, _cutedsl, _flashinfer):
+        watch(compilers)
+    if not compilers:
+        _spare_deep_gemm()
+        _spare_inductor()
 
 
-def _kernel(name, result=lambda *_, **__: None):
-    def launch(*args, **kwargs):
-        gpu.launch(name)
-        return result(*args, **kwargs)
+def launches():
+    """How often each kernel was launched, and how often into a CUDA graph, by `library.kernel`."""
+    read = ctypes.CDLL("libcuda.so.1").hollowLaunches
+    read.restype = ctypes.c_char_p
+    launched, captured = _skipped["launched"].copy(), _skipped["captured"].copy()
+    for number, line in enumerate(read().decode().splitlines()):
+        caller, kernel, in_all, in_graphs = line.split("\t")
+        library = next((name for part, name in _CALLERS.items() if part in caller), caller)
+        if library == "deep_gemm":  # Each is loaded once, and has no name.
+            asked[library].add(f"variant {number}")
+        launched[f"{library}.{kernel}"] += int(in_all)
+        captured[f"{library}.{kernel}"] += int(in_graphs)
+    return launched, +captured
 
-    launch.default = launch.out = launch
+
+def _skip(name):
+    def launch(*_, **__):
+        _skipped["launched"][name] += 1
+        _skipped["captured"][name] += torch.cuda.is_current_stream_capturing()
+
     return launch
 
 
-def _empty(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device=DEVICE)
-
-
-class _Library(ModuleType):
-    """Compiled functions. Those that are not given return nothing."""
-
-    def __init__(self, name, **results):
-        super().__init__(name)
-        self.__spec__ = ModuleSpec(name, None)
-        vars(self).update({key: _kernel(f"{name}.{key}", result) for key, result in results.items()})
-
-    def __getattr__(self, key):
-        if key.startswith("__"):
-            raise AttributeError(key)
-        return vars(self).setdefault(key, _kernel(f"{self.__name__}.{key}"))
-
-
-def before_importing_vllm():
-    """vLLM looks for Triton's driver and for DeepGEMM once, and without them takes paths no Spark takes."""
-    from triton.backends import backends
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
-    gpu.watch_operators()
-    backends["nvidia"].driver.is_active = staticmethod(lambda: True)
-    target = GPUTarget("cuda", 121, 32)
-    driver.set_active(MagicMock(get_current_target=lambda: target, get_current_device=lambda: 0))
-    sys.modules["deep_gemm"] = _Library(
-        "deep_gemm",
-        get_num_sms=lambda: PROPERTIES.multi_processor_count,
-        get_mk_alignment_for_contiguous_layout=lambda: 128,
-        transform_sf_into_required_layout=lambda mn, k, num_groups, **_: _empty(
-            num_groups, mn, -(-k // 512), dtype=torch.int32
-        ),
-        get_paged_mqa_logits_metadata=lambda lengths, page, sms, **_: _empty(sms + 1, 2, dtype=torch.int32),
-        fp8_fp4_mqa_logits=lambda q, kv, weights, *_, **__: _empty(len(weights), len(kv[0])),
-        fp8_fp4_paged_mqa_logits=lambda q, kv, weights, *rest, **_: _empty(len(weights), rest[3]),
-    )
-
-
-def provide_compiler():
-    from vllm.utils import deep_gemm
-
-    deep_gemm._deep_gemm_nvcc_path = lambda: "nvcc"
-    deep_gemm._nvcc_version = lambda path: (13, 2)
-
-
-def install(compile_triton):
-    gpu.install()
-    _replace_libraries()
-    _replace_triton(compile_triton)
-    _replace_flashinfer()
-    _replace_experts()
-
-
-def _replace_libraries():
-    from vllm.model_executor.warmup.jit_warmup_cutedsl_helper import VllmCuTeDSLJitKernel
-    from vllm.model_executor.warmup.jit_warmup_tilelang_helper import VllmTileLangJitKernel
-
-    torch.ops._C = _Library(
-        "_C",
-        weak_ref_tensor=lambda tensor: tensor,
-        cutlass_scaled_mm_supports_fp8=lambda capability: True,
-        cutlass_scaled_mm_supports_block_fp8=lambda capability: True,
-        fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert=lambda q, *rest: q.new_empty(
-            len(q), rest[5], q.shape[2]
-        ),
-    )
-    torch.ops._moe_C, torch.ops._C_cache_ops = _Library("_moe_C"), _Library("_C_cache_ops")
-    VllmTileLangJitKernel.launch = lambda self, *_: gpu.launch(f"tilelang.{type(self).__name__}")
-    VllmCuTeDSLJitKernel.compile = lambda self, key: self._compiled_cache.setdefault(
-        key, _kernel(f"cutedsl.{type(self).__name__}")
-    )
-
-
-def _replace_triton(compile_model_kernels):
-    from triton.runtime.jit import JITFunction
+def _triton(compilers):
+    from triton.runtime.jit import JITFunction, compute_cache_key
 
     real_run = JITFunction.run
 
     def run(function, *args, grid, warmup, **kwargs):
-        name = f"triton.{function.fn.__qualname__}"
-        *_, bind_arguments = function.device_caches[0]
-        bind_arguments(*args, **kwargs)
-        if warmup:
-            return
-        gpu.launch(name)
-        if compile_model_kernels and function.fn.__module__.startswith("vllm.models."):
-            kernel = real_run(function, *args, grid=grid, warmup=True, **kwargs)
-            compiled[name] = max(kernel.metadata.shared, compiled.get(name, 0))
+        name = function.fn.__qualname__
+        _, keys, _, _, bind = function.device_caches[0]
+        bound, specialization, options = bind(*args, **kwargs)
+        asked["triton"].add(f"{name} {compute_cache_key(keys, specialization, options)}")
+        if compilers:
+            return real_run(function, *args, grid=grid, warmup=warmup, **kwargs)
+        if not warmup:
+            x, y, z = (*(grid(bound) if callable(grid) else grid), 1, 1)[:3]
+            assert x < 1 << 31 and max(y, z) < 1 << 16, f"a grid of {x} x {y} x {z} for {name}"
+            _skip(f"triton.{name}")()
+        return _UNCOMPILED
 
     JITFunction.run = run
 
 
-def _replace_flashinfer():
-    from flashinfer import sampling, utils
+def _tilelang(compilers):
+    from tilelang.jit import JITImpl
+
+    real_compile = JITImpl.compile
+
+    def compile_kernel(kernel, *args, **kwargs):
+        program = kernel.get_tir(*args, **kwargs)
+        name = program.attrs["global_symbol"]
+        asked["tilelang"].add(f"{name} {hash(program.script())}")
+        return real_compile(kernel, *args, **kwargs) if compilers else _skip(f"tilelang.{name}")
+
+    JITImpl.compile = compile_kernel
+
+
+def _cutedsl(compilers):
+    from cutlass import cute
+
+    real_compile = type(cute.compile).__call__
+
+    def compile_kernel(compiler, entry, *args, **kwargs):
+        name = getattr(entry, "__qualname__", type(entry).__qualname__)
+        asked["cutedsl"].add(f"{name} {len(asked['cutedsl'])}")  # Its callers keep what it returns.
+        return real_compile(compiler, entry, *args, **kwargs) if compilers else _skip(f"cutedsl.{name}")
+
+    type(cute.compile).__call__ = compile_kernel
+
+
+class _UnbuiltModule(SimpleNamespace):
+    def __getattr__(self, function):
+        if function.startswith("__"):
+            raise AttributeError(function)
+        return _skip(f"flashinfer.{self.module}.{function}")
+
+
+class _SparseMlaHostCode:
+    """The module's own plans and checks. The whole of it is built only if another function is wanted."""
+
+    def __init__(self, spec, load):
+        sources = [path for path in spec.sources if path.stem in ("attention_resolve", "attention_binding")]
+        host_code = replace(
+            spec,
+            name="sparse_mla_host_code",
+            sources=[*sources, _KERNEL_STAND_INS],
+            extra_include_dirs=[sources[0].parents[1]],
+        )
+        self._host_code, self._whole = load(host_code), cache(lambda: load(spec))
+
+    def __getattr__(self, function):
+        return getattr(self._host_code, function, None) or getattr(self._whole(), function)
+
+
+def _flashinfer(compilers):
     from flashinfer.jit.core import JitSpec
-    from flashinfer.mla import _core
-    from flashinfer.mla._sparse_mla_sm120 import _prepared
 
-    JitSpec.build_and_load = lambda spec: _Library(f"flashinfer.{spec.name}")
-    sampling.get_seed_and_offset = lambda *_: (0, 0)
-    _core.get_compute_capability = utils.get_compute_capability = torch.cuda.get_device_capability
-    _prepared.functional_run = _kernel("flashinfer.sparse-mla.run")
+    real_load = JitSpec.build_and_load
+
+    def load(spec):
+        asked["flashinfer"].add(spec.name)
+        if compilers:
+            return real_load(spec)
+        if spec.toolchain == "cute_dsl":
+            return _skip(f"cutedsl.{spec.module_name}")
+        if spec.name == "sparse_mla_sm120":
+            return _SparseMlaHostCode(spec, real_load)
+        return _UnbuiltModule(module=spec.name)
+
+    JitSpec.build_and_load = load
 
 
-def _replace_experts():
-    """Our own launch code, with its checks of vLLM's arguments and its scratch memory."""
-    from sparkserve_mods.deepseek_v4 import quantization
-    from sparkserve_mods.moe.kernels import KernelLayer, Kernels
-    from sparkserve_mods.moe.packing import Packed
-    from sparkserve_mods.moe.program import Matrices, Program
+def _spare_inductor():
+    """It still traces the model and writes its kernels."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    module = SimpleNamespace(
-        resident_blocks=lambda name: PROPERTIES.multi_processor_count,
-        launch=lambda name, *_, **__: gpu.launch(f"moe.{name}"),
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    CachingAutotuner.precompile = lambda *_, **__: None
+    CachingAutotuner.run = _skip("triton.inductor")
+
+
+def _spare_deep_gemm():
+    """Its checks, heuristics and code generator run. The compiler that it starts writes a placeholder."""
+    script = Path(os.environ["DG_JIT_CACHE_DIR"], "nvcc")
+    script.write_text(
+        '#!/bin/sh\n[ "$1" != --version ] || exec nvcc --version\n'
+        'while [ "$1" != --output-file ]; do shift; done\necho "not compiled" >"$2"\n'
     )
-    shared = cache(lambda program, max_rows: Kernels(program, module, max_rows, DEVICE))
-    quantization.prepare = lambda experts, top_k, max_rows, self_test: KernelLayer(
-        shared(Program.of(experts, top_k), max_rows), Packed(Matrices(), Matrices(), {}, experts)
-    )
+    script.chmod(0o755)
+    os.environ["DG_JIT_NVCC_COMPILER"] = str(script)

@@ -1,7 +1,7 @@
 """vLLM's CUDA code paths on a machine with no GPU: a process in which the device claims to be a GB10.
 
 Only device calls are replaced, and no kernel runs. `load` keeps real tensors on the CPU, and stops after the
-`nvidia` model classes' `load_weights`. `boot` goes through the whole start with tensors that have no data.
+`nvidia` model classes' `load_weights`. `dry_boot.py` goes through the whole start, with no data.
 """
 
 import io
@@ -11,17 +11,16 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.machinery import ModuleSpec
 from multiprocessing import get_context
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import torch
 
-from sparkserve.plan.catalogue import find_recipe, load_recipe
 from sparkserve.plan.entries import Entry
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import read_request
-from tests.support import dry_boot, hollow_kernels
 
 
 @dataclass
@@ -38,14 +37,6 @@ class SimulatedSpark(ProcessPoolExecutor):
 
     def __init__(self, cache_folder):
         super().__init__(1, get_context("spawn"), _become_spark_with_compilers, (cache_folder,))
-        self._hub = cache_folder / "hub"
-
-    def snapshot(self, recipe):
-        """The folder of its Hugging Face cache in which this Spark looks for a recipe's weights."""
-        model = load_recipe(find_recipe(recipe, self._hub)).recipe.model
-        folder = self._hub / f"models--{model.repo.replace('/', '--')}" / "snapshots" / model.revision
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
 
     def configure(self, argv):
         """What vLLM makes of a command, as plain values."""
@@ -54,10 +45,6 @@ class SimulatedSpark(ProcessPoolExecutor):
     def load(self, argv, *, drafter=False, rank=0):
         loaded = self.submit(_plainly, _load, argv, drafter, rank).result()
         return replace(loaded, parameters=torch.load(io.BytesIO(loaded.parameters)))
-
-    def boot(self, node, *, compile_triton=False):
-        """With `compile_triton`, the model's own Triton kernels are also compiled for sm_121."""
-        return self.submit(_boot_in_a_child, list(node.argv), dict(node.env), compile_triton).result()
 
 
 def recipe_argv(recipe, checkpoint, **settings):
@@ -80,6 +67,9 @@ def _plainly(function, *arguments):
 
 
 def _become_spark_with_compilers(cache_folder):
+    """vLLM looks for Triton's driver and for DeepGEMM once, and without them takes paths no Spark takes."""
+    from triton.backends import backends
+
     os.environ.update(
         FLASHINFER_CUDA_ARCH_LIST="12.1a",
         FLASHINFER_WORKSPACE_BASE=str(cache_folder),
@@ -87,9 +77,13 @@ def _become_spark_with_compilers(cache_folder):
         HF_HUB_CACHE=str(cache_folder / "hub"),
         GLOO_SOCKET_IFNAME="lo",
     )
-    hollow_kernels.before_importing_vllm()
+    backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+    sys.modules["deep_gemm"] = MagicMock(__spec__=ModuleSpec("deep_gemm", None))
     _become_spark(cache_folder)
-    hollow_kernels.provide_compiler()
+    from vllm.utils import deep_gemm
+
+    deep_gemm._deep_gemm_nvcc_path = lambda: "nvcc"
+    deep_gemm._nvcc_version = lambda path: (13, 2)
 
 
 def _become_spark(cache_folder):
@@ -162,18 +156,6 @@ def _describe_config(argv):
         draft_tokens=speculation.num_speculative_tokens if speculation else 0,
         draft_revision=speculation.draft_model_config.revision if speculation else None,
     )
-
-
-def _boot_in_a_child(*arguments):
-    with ProcessPoolExecutor(1, get_context("fork")) as child:
-        return child.submit(_plainly, _boot, *arguments).result()
-
-
-def _boot(argv, env, compile_triton):
-    os.environ.update(
-        {name: env[name] for name in env if name.startswith("VLLM_") and name not in os.environ}
-    )
-    return dry_boot.boot(_engine_config(argv), compile_triton)
 
 
 def _groups(rank, ranks):

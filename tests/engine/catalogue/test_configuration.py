@@ -1,6 +1,6 @@
 """vLLM's own parser and engine configuration take every GPU recipe on our image, on a simulated sm_121.
 
-No checkpoint is downloaded. Each `config.json` has the model's architecture and quantization, at any size.
+No checkpoint is downloaded. Each `config.json` has the model's architecture and quantization.
 """
 
 import json
@@ -9,14 +9,11 @@ from multiprocessing import get_context
 
 import pytest
 
-from sparkserve.plan.catalogue import catalogue, load_recipe
 from tests.support import catalogue_configs
 from tests.support.big_models import become_spark
+from tests.support.catalogue_configs import ON_OUR_GPU_IMAGE, RECIPES
 from tests.support.planning import plan
 
-RECIPES = {name: load_recipe(path).recipe for name, path in catalogue().items()}
-# The CPU recipes are served by other tests, and another image has another vLLM.
-ON_OUR_GPU_IMAGE = [name for name, recipe in RECIPES.items() if recipe.device == "gpu" and not recipe.image]
 FP4 = "deepseek-r1-0528-qwen3-8b-fp4"
 
 
