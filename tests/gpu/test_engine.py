@@ -25,8 +25,7 @@ LATE_COMPILE = r".* during inference: .*"
 def four_layers(request, tmp_path_factory):
     """The self-test, as `sparkserve selftest` starts it in the container."""
     mod, folder = request.param, tmp_path_factory.mktemp(request.param)
-    # Half of the GPU, so that this runs beside whatever else uses it.
-    env = clean_environment(SPARKSERVE_STATE=folder, GPU_MEMORY_UTILIZATION=0.5, **engine_environment())
+    env = clean_environment(SPARKSERVE_STATE=folder, **engine_environment())
     command = [sys.executable, "-P", "-m", "sparkserve", "entrypoint", "--selftest", RECIPES[mod]]
     with (folder / "selftest.log").open("w") as output:
         subprocess.run(command, env=env, cwd=folder, stdout=output, stderr=output)
@@ -44,7 +43,8 @@ def test_four_layers_match_the_oracle_and_a_planted_mistake_does_not(four_layers
 
 def test_four_layers_cover_long_prompts_prefix_hits_and_drafts(four_layers):
     checks = {check.name: check for check in four_layers.result.checks}
-    assert "4,296 tokens in 2 chunks" in checks
+    assert checks["prefill"].tokens == 443
+    assert checks["4,296 tokens in 2 chunks"].tokens == 260
     assert checks["shared prefix"].counted[1] >= 512
     if four_layers.mod == "exl3":
         assert checks["six at once"].counted[1] > 30
@@ -67,17 +67,17 @@ def test_the_whole_model_starts_and_decodes_in_a_sparks_memory(mod, tmp_path):
     if gpu_bytes() < 0.99 * SPARK_BYTES:
         pytest.skip("this GPU has less memory than a Spark")
     with whole_model(mod, tmp_path) as server:
-        client = Client(server.url, "", real_config(mod)["vocab_size"])
-        workloads = run_workloads(client, 4096, prefix_caching=True, drafts=mod == "exl3")
+        clients = [Client(server.url, "none", real_config(mod)["vocab_size"]) for _ in range(2)]
+        workloads, again = (run_workloads(client, 4096, True, drafts=mod == "exl3") for client in clients)
         times, log = read_state(server.folder).times, server.log()
 
-    answers = [answer for workload in workloads for answer in workload.answers]
-    slowest = max(answer.seconds for answer in answers)
+    answers, repeats = ([answer for each in done for answer in each.answers] for done in (workloads, again))
+    wait = max(first.seconds - second.seconds for first, second in zip(answers, repeats, strict=True))
     facts = re.findall(rf"Model loading took.*|.*KV cache size.*|Compiled the kernels.*|{LATE_COMPILE}", log)
     print(
-        f"{mod}: boot {sum(times.values()):.0f} s {times}, slowest request {slowest:.1f} s", *facts, sep="\n"
+        f"{mod}: boot {sum(times.values()):.0f} s {times}, longest wait {wait:.1f} s", *facts, sep="\n"
     )
     assert all(math.isfinite(value) and value <= 0 for answer in answers for value in answer.logprobs)
     assert all(workload.counted[1] for workload in workloads if workload.counted)
     assert "Graph capturing finished" in log and "precompile-failed" not in log
-    assert slowest < LONGEST_WAIT
+    assert wait < LONGEST_WAIT

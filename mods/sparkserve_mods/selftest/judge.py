@@ -52,7 +52,7 @@ def _judge_drafts(
         return both
 
     compute = partial(oracle.logprobs, tokens, inside)
-    return _compare("the drafter's logits", served, compute, rounding, partial(planted_mistake, oracle.model))
+    return _compare("the drafter's logits", served, compute, rounding, partial(planted_mistake, oracle.model, 0))
 
 
 def _compare(

@@ -92,8 +92,8 @@ def fp8_rounding(model: DeepseekV4ForCausalLM, checkpoint: Checkpoint) -> ExitSt
     return hooks
 
 
-def planted_mistake(model: DeepseekV4ForCausalLM) -> ExitStack:
-    """While this is open, the last layer gives each token to the neighbours of its experts."""
-    hooks, experts = ExitStack(), model.model.layers[-1].mlp.experts
+def planted_mistake(model: DeepseekV4ForCausalLM, layer: int = -1) -> ExitStack:
+    """While this is open, one layer gives each token to the neighbours of its experts."""
+    hooks, experts = ExitStack(), model.model.layers[layer].mlp.experts
     hooks.enter_context(experts.register_forward_pre_hook(lambda _, call: (call[0], call[1] + 1, call[2])))
     return hooks

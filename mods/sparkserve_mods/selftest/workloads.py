@@ -59,7 +59,10 @@ class Client:
             "/v1/completions", body | {"ignore_eos": True, "return_token_ids": True} | options
         )
         [choice] = reply.json()["choices"]
-        logprobs = choice["logprobs"]["token_logprobs"][1 if options.get("echo") else 0 :]
+        logprobs = choice["logprobs"]["token_logprobs"]
+        if "prompt_logprobs" in options:
+            given = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
+            logprobs = [entry[str(token)]["logprob"] for token, entry in given] + logprobs
         return Answer(prompt + choice["token_ids"], logprobs, time.monotonic() - began)
 
     def together(self, lengths: Sequence[int], tokens: int, **options: Any) -> list[Answer]:
@@ -98,7 +101,7 @@ def run_workloads(client: Client, chunk: int, prefix_caching: bool, drafts: bool
         return Workload(name, work(), (what, client.counter(counter) - before))
 
     # Past the window and two long compressions; shorter than one short compression; about to cross 128.
-    done = [Workload("prefill", client.together((300, 3, 125), 6, echo=True))]
+    done = [Workload("prefill", client.together((300, 3, 125), 6, prompt_logprobs=0))]
     done.append(Workload("greedy decode", [client.complete(client.prompt(100), 150)]))
     lengths = (1, 7, 60, 126, 200, 250)
     if drafts:
@@ -116,7 +119,7 @@ def run_workloads(client: Client, chunk: int, prefix_caching: bool, drafts: bool
         repeat = lambda: [client.complete(shared + client.prompt(9), 50) for _ in range(3)]  # noqa: E731
         done.append(counting("shared prefix", "cached tokens", "vllm:prefix_cache_hits_total", repeat))
     length = min(max(chunk, _INDEXER_CHOOSES) + 200, _LONGEST_PROMPT, client.context - 60)
-    long = client.complete(client.prompt(length), 60, echo=True)
+    long = client.complete(client.prompt(length), 60, prompt_logprobs=0)
     # Only its end has been through the indexer's choice and a second chunk.
     answer = Answer(long.tokens, long.logprobs[-260:], long.seconds)
     return [*done, Workload(f"{length:,} tokens in {-(-length // chunk)} chunks", [answer])]
