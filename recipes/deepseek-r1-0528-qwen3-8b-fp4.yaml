@@ -31,5 +31,5 @@ capabilities: [chat, knowledge, reasoning]
 evidence:
   - kind: flags-accepted
     detail: >-
-      For a simulated sm_121 and a config.json of the published shape, vLLM 0.35.0 resolves this command to
-      modelopt_fp4 with an fp8 cache. The weights have not been loaded.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: the weights
+      are dummies and no kernel runs. The command resolves to modelopt_fp4 with an fp8 cache.

@@ -47,8 +47,8 @@ capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121. It has not run
-      on a GPU.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10, as the
+      first rank: the weights are dummies and no kernel runs.
   - kind: reported
     detail: >-
       This checkpoint on two Sparks, on a fork of vLLM: 42.5 tok/s, and 67.3 in all over four streams

@@ -56,8 +56,8 @@ evidence:
       weights and without vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 goes through the first rank's whole start with this command on a simulated sm_121, at the
-      real size, with tensors that have no data and kernels that do nothing. vLLM has not run it on a GPU.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10, as the
+      first rank: our loader reads files without data, and no kernel runs.
   - kind: reported
     detail: >-
       This checkpoint on two Sparks, on a fork of vLLM 0.25.2 with other kernels: 41.0 tok/s against 29.2 on

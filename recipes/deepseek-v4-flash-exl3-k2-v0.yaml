@@ -54,8 +54,8 @@ evidence:
       vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121. vLLM has not run
-      it on a GPU.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: our loader
+      reads files without data, and no kernel runs.
   - kind: reported
     detail: >-
       This checkpoint on one Spark, on a fork of vLLM 0.25.2 with other kernels: 50.1 tok/s on code and 22.7

@@ -54,8 +54,8 @@ evidence:
       vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 goes through its whole start with this command on a simulated sm_121, at the real size,
-      with tensors that have no data and kernels that do nothing. vLLM has not run it on a GPU.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: our loader
+      reads files without data, and no kernel runs.
   - kind: reported
     detail: >-
       This checkpoint on one Spark, on a fork of vLLM 0.25.2 with other kernels: 53.4 tok/s on code and 23.9

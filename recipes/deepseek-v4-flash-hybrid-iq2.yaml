@@ -46,5 +46,5 @@ evidence:
       vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 goes through its whole start with this command on a simulated sm_121, at the real size,
-      with tensors that have no data and kernels that do nothing. vLLM has not run it on a GPU.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: our loader
+      reads files without data, and no kernel runs.

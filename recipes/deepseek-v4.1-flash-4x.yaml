@@ -62,10 +62,9 @@ cautions:
 evidence:
   - kind: flags-accepted
     detail: >-
-      On a CPU that claims to be a GB10, vLLM 0.35.0 takes this command with smaller limits and no vision tower,
-      builds a tiny model and its drafter, and loads synthetic Engram layers. Lookups from disk equal vLLM's own,
-      in Triton's interpreter, for every rank of 1, 2 and 4. The real weights, GPU kernels, CUDA graphs, a
-      decoder layer and drafting have not run.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10, as the
+      first rank: the weights are dummies and no kernel runs. Engram lookups from disk equal vLLM's own, in
+      Triton's interpreter, for every rank of 1, 2 and 4.
   - kind: reported
     detail: >-
       This checkpoint on four Sparks, on a patched vLLM with its own disk reader: 73.8 tok/s on code and 24.4

@@ -25,8 +25,8 @@ capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121, with a made-up
-      config.json of this architecture. It has not run on a GPU.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: the weights
+      are dummies and no kernel runs.
   - kind: reported
     detail: >-
       These backends on one Spark, on NVIDIA's vLLM 0.19 image at a memory share of 0.87: 57 to 60 tok/s, by

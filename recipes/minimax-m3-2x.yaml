@@ -44,6 +44,6 @@ cautions:
 evidence:
   - kind: flags-accepted
     detail: >-
-      On a CPU that claims to be a GB10, vLLM 0.35.0 takes this command with a shorter context and loads a tiny
-      synthetic checkpoint for each rank in turn; every weight equals its source. The real weights, GPU kernels
-      and a forward pass have not run, and the context length is an estimate.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10, as the
+      first rank: the weights are dummies and no kernel runs. On a CPU it loads a tiny synthetic checkpoint
+      for each rank in turn, and every weight equals its source.

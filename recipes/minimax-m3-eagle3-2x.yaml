@@ -57,9 +57,9 @@ cautions:
 evidence:
   - kind: flags-accepted
     detail: >-
-      On a CPU that claims to be a GB10, vLLM 0.35.0 takes this command with a shorter context and loads tiny
-      synthetic checkpoints of the model and the drafter for each rank in turn; every weight equals its source.
-      The real weights, GPU kernels, a forward pass and drafting have not run.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10, as the
+      first rank: the weights are dummies and no kernel runs. On a CPU it loads tiny synthetic checkpoints of
+      the model and the drafter for each rank in turn, and every weight equals its source.
   - kind: reported
     detail: >-
       These checkpoints with an fp8 cache on two Sparks, on a patched vLLM with b12x attention: about 34 tok/s

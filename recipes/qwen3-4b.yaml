@@ -20,4 +20,6 @@ warmup: [sampling]
 capabilities: [chat, knowledge, tools, json-schema, recall]
 evidence:
   - kind: flags-accepted
-    detail: vLLM 0.35.0's parser accepts the command. It has not run on a GPU.
+    detail: >-
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: the weights
+      are dummies and no kernel runs.

@@ -23,7 +23,9 @@ warmup: [sampling]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: flags-accepted
-    detail: vLLM 0.35.0's parser accepts the command. It has not run on a GPU.
+    detail: >-
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10, as the
+      first rank: the weights are dummies and no kernel runs.
   - kind: reported
     detail: >-
       Published with these sizes and parsers for two Sparks on the image vllm-node, with Ray and a replacement

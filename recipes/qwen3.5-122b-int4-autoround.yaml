@@ -24,8 +24,8 @@ capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
 evidence:
   - kind: flags-accepted
     detail: >-
-      vLLM 0.35.0 builds its engine configuration from this command for a simulated sm_121, with a made-up
-      config.json of this architecture. It has not run on a GPU.
+      With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: the weights
+      are dummies and no kernel runs.
   - kind: reported
     detail: >-
       This checkpoint on one Spark, on an older vLLM: 28.4 to 28.6 tok/s for one request, at a memory share

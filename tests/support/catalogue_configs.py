@@ -134,6 +134,7 @@ def _engram(folder):
     """The Engram tables stay short."""
     sizes = {
         "vocab_size": 129280,
+        "engram_compressed_vocab_size": 129280,
         "hidden_size": 5120,
         "moe_intermediate_size": 2304,
         "q_lora_rank": 1280,
@@ -152,6 +153,11 @@ def _engram(folder):
     }
     with patch.dict(tiny_engram.TEXT_CONFIG, sizes):
         tiny_engram.write_hollow(folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    words = [f"w{number}" for number in range(sizes["vocab_size"])]
+    words[129264] = "<\uff5cdeepseek_image\uff5c>"  # vLLM insists on this id.
+    tokenizer["model"]["vocab"] = {word: number for number, word in enumerate(words)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 @dataclass(frozen=True)

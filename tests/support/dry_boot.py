@@ -78,6 +78,7 @@ def boot(node, folder, *, compilers=False, dummy_weights=False, prepare=None, pr
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "FLASHINFER_NO_DOWNLOAD": "1",
+        "FLASHINFER_CUBINS_REPOSITORY": "http://127.0.0.1:9",
         "FLASHINFER_NVCC_THREADS": "1",
         "MAX_JOBS": "1",
         "OMP_NUM_THREADS": "1",

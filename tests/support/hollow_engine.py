@@ -65,8 +65,10 @@ def _choose_platform():
     vllm.platforms.current_platform = NonNvmlCudaPlatform()
     simulated_spark._parser()  # It loads the plugins before any model code, as `vllm serve` does.
     from vllm.model_executor.models import registry
+    from vllm.utils import flashinfer
 
     registry._run_in_subprocess = lambda function: function()
+    flashinfer.has_nvidia_artifactory = lambda: True  # as on a Spark that is online, but without asking
 
 
 def _share_memory_with_the_host():

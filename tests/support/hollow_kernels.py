@@ -96,6 +96,7 @@ def _tilelang(compilers):
         return real_compile(kernel, *args, **kwargs) if compilers else _skip(f"tilelang.{name}")
 
     JITImpl.compile = compile_kernel
+    JITImpl.par_compile = lambda kernel, variants, **_: [kernel.compile(**variant) for variant in variants]
 
 
 def _cutedsl(compilers):
@@ -115,6 +116,10 @@ class _UnbuiltModule(SimpleNamespace):
     def __getattr__(self, function):
         if function.startswith("__"):
             raise AttributeError(function)
+        if function.endswith("tactic_num"):  # how many kernels the autotuner may choose among
+            return lambda: 1
+        if function == "plan":
+            return lambda *_: []
         return _skip(f"flashinfer.{self.module}.{function}")
 
 

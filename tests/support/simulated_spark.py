@@ -94,6 +94,7 @@ def _become_spark(cache_folder):
         VLLM_NO_USAGE_STATS="1",
         VLLM_HOST_IP="127.0.0.1",
         HF_HUB_OFFLINE="1",
+        FLASHINFER_CUBINS_REPOSITORY="http://127.0.0.1:9",  # vLLM would otherwise try NVIDIA's server.
     )
     torch.set_num_threads(1)
     # The compiled kernels link against the driver.
