@@ -21,6 +21,11 @@ _BYTES_PER_PROCESS = 5 * 2**30
 """vLLM's imports, a CUDA context, one layer's dense weights and nvcc."""
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TQDM_DISABLE": "1", "TILELANG_PRINT_ON_COMPILATION": "0"}
 _SHAPING_FLAGS = ("--tensor-parallel-size", "--max-num-batched-tokens", "--max-num-seqs", "--max-model-len")
+_SHAPING_KEYS = (
+    *("hidden_size", "hc_mult", "num_attention_heads", "head_dim", "q_lora_rank", "o_groups", "o_lora_rank"),
+    *("index_n_heads", "n_routed_experts", "moe_intermediate_size"),
+)
+"""Of config.json. The depth is not among them, so a self-test's four layers compile for the whole model."""
 _SHOWN_LINES = 25
 
 
@@ -34,7 +39,8 @@ def precompile(
     config = json.loads((folder / "config.json").read_bytes())
     if config.get("model_type") != "deepseek_v4":
         return []
-    shape = [config, "--speculative-config" in argv, *(flag_value(argv, flag) for flag in _SHAPING_FLAGS)]
+    shape = [config.get(key) for key in _SHAPING_KEYS] + [flag_value(argv, flag) for flag in _SHAPING_FLAGS]
+    shape += [config.get("quantization_config", {}).get("quant_method"), "--speculative-config" in argv]
     done = Path(env["VLLM_CACHE_ROOT"], "precompiled", hashlib.sha256(json.dumps(shape).encode()).hexdigest())
     if done.exists():
         return []
