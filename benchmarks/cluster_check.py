@@ -14,9 +14,9 @@ import time
 from dataclasses import replace
 
 from sparkserve.container.prepare import weights_of
-from sparkserve.container.weights.ensure import ensure_weights
-from sparkserve.host.cluster.checkup import check_nodes
-from sparkserve.host.cluster.images import Image
+from sparkserve.host.cluster.preflight import check_nodes
+from sparkserve.host.cluster.sync.image import Image
+from sparkserve.weights.ensure import ensure_weights
 from tests.support.checkpoints import checkpoint_files
 from tests.support.mock_hub import MockHub
 from tests.support.scripted_nodes import ScriptedNodes

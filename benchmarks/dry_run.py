@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkserve.image.sources import pip_settings
-from sparkserve.image.uv import run_uv
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
+from sparkserve.lock.indexes import pip_settings
+from sparkserve.lock.uv import run_uv
 
 PEER = "sparkrun==0.4.2"
 MAX_RATIO = 0.5

@@ -27,7 +27,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sparkserve.container.weights.headers import TensorInfo
+from sparkserve.weights.headers import TensorInfo
 from sparkserve_mods.engram_disk.checkpoint import Table
 from sparkserve_mods.engram_disk.store import RowStore, Share
 

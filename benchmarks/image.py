@@ -20,10 +20,10 @@ from pathlib import Path
 
 import psutil
 
+from sparkserve.base.paths import project_root
 from sparkserve.image import docker, tags
 from sparkserve.image.build import BuildOptions, build_image
 from sparkserve.image.fingerprint import project_files
-from sparkserve.plan.paths import project_root
 
 SPARKSERVE = (sys.executable, "-m", "sparkserve")
 SHA256SUM = "find /opt/venv /opt/sparkserve -type f -print0 | xargs -0 sha256sum >/dev/null"
@@ -106,7 +106,8 @@ def verify(image: str, runs: int) -> None:
 
 def start_check(image: str) -> None:
     script = (
-        "import time; from sparkserve.container.stamp import check_versions; began = time.perf_counter(); "
+        "import time; from sparkserve.container.lock_drift import check_versions; "
+        "began = time.perf_counter(); "
         "assert not check_versions({}); print(time.perf_counter() - began)"
     )
     seconds = float(docker.run(*docker.LOOK_INSIDE, "--entrypoint=python", image, "-c", script))

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from sparkserve.container.supervisor.state import boot_logs
-from sparkserve.plan.supervision import Supervision
+from sparkserve.protocol.state import boot_logs
+from sparkserve.settings.supervision import Supervision
 from tests.support.supervised import Supervised
 
 MAX_MEGABYTES = 80

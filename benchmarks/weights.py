@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from sparkserve.container.weights.ensure import ensure_weights
-from sparkserve.container.weights.pagecache import release_pages
-from sparkserve.container.weights.source import Weights
+from sparkserve.weights.ensure import ensure_weights
+from sparkserve.weights.pagecache import release_pages
+from sparkserve.weights.source import Weights
 
 WEIGHTS = Weights("benchmark/model", "0" * 40)
 

@@ -5,11 +5,11 @@ import json
 import subprocess
 import sys
 
-from sparkserve.plan.flags import extract
-from sparkserve.plan.flags.table import TABLE_FILE
-from sparkserve.plan.overview import TABLE_END, TABLE_START, catalogue_table
-from sparkserve.plan.paths import project_root
-from sparkserve.plan.recipe import json_schema
+from sparkserve.base.paths import project_root
+from sparkserve.flags import extract
+from sparkserve.flags.table import TABLE_FILE
+from sparkserve.recipes.listing import TABLE_END, TABLE_START, catalogue_table
+from sparkserve.recipes.schema import json_schema
 
 
 def main() -> None:

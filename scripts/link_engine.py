@@ -4,10 +4,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from sparkserve.base.findings import Refusal, refuse
 from sparkserve.cli.output import print_findings
 from sparkserve.image.finish import write_mods_metadata
-from sparkserve.image.native import ensure_engine_venv
-from sparkserve.plan.findings import Refusal, refuse
+from sparkserve.image.venv import ensure_engine_venv
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ from pkgutil import resolve_name
 
 from packaging.version import Version
 
-from sparkserve.plan.findings import Finding, Refusal, error, nearest
-from sparkserve.plan.mods import Mod, known_mods
+from sparkserve.base.findings import Finding, Refusal, error, nearest
+from sparkserve.recipes.mods import Mod, known_mods
 
 _VARIABLE = "SPARKSERVE_MODS"
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from fatbin import keep_hopper_kernels
 
-from sparkserve.container.stamp import locked_versions
-from sparkserve.plan.paths import cache_root, project_root
+from sparkserve.base.paths import cache_root, project_root
+from sparkserve.container.lock_drift import locked_versions
 
 _PACKAGES = {
     "vllm": "vllm",

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from sparkserve.base.paths import project_root
 from sparkserve.image import tags
 from sparkserve.image.docker import inspect, labels
 from sparkserve.image.fingerprint import project_files
-from sparkserve.plan.paths import project_root
 from tests.support.images import (
     container_of,
     docker,

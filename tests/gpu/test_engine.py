@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sparkserve.container.selftest_result import read_result
-from sparkserve.container.supervisor.state import read_state
 from sparkserve.probe.markdown import selftest_markdown
+from sparkserve.protocol.selftest import read_result
+from sparkserve.protocol.state import read_state
 from sparkserve_mods.selftest.workloads import Client, run_workloads
 from tests.support.deepseek_configs import MODS, RECIPES, real_config
 from tests.support.gpu_engine import SPARK_BYTES, engine_environment, gpu_bytes, whole_model
@@ -74,9 +74,7 @@ def test_the_whole_model_starts_and_decodes_in_a_sparks_memory(mod, tmp_path):
     answers, repeats = ([answer for each in done for answer in each.answers] for done in (workloads, again))
     wait = max(first.seconds - second.seconds for first, second in zip(answers, repeats, strict=True))
     facts = re.findall(rf"Model loading took.*|.*KV cache size.*|Compiled the kernels.*|{LATE_COMPILE}", log)
-    print(
-        f"{mod}: boot {sum(times.values()):.0f} s {times}, longest wait {wait:.1f} s", *facts, sep="\n"
-    )
+    print(f"{mod}: boot {sum(times.values()):.0f} s {times}, longest wait {wait:.1f} s", *facts, sep="\n")
     assert all(math.isfinite(value) and value <= 0 for answer in answers for value in answer.logprobs)
     assert all(workload.counted[1] for workload in workloads if workload.counted)
     assert "Graph capturing finished" in log and "precompile-failed" not in log

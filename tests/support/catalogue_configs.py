@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from transformers import AutoTokenizer
 
-from sparkserve.plan.catalogue import catalogue, load_recipe
+from sparkserve.recipes.catalogue import catalogue, load_recipe
 from tests.support import big_models, simulated_spark, tiny_engram, tiny_minimax
 from tests.support.deepseek_configs import native_config, real_config
 from tests.support.deepseek_headers import expected_headers, write_hollow

@@ -15,12 +15,12 @@ from pathlib import Path
 import requests
 import yaml
 
-from sparkserve.container.prepare import weights_of
-from sparkserve.container.supervisor.state import boot_logs, read_state
-from sparkserve.container.weights.ensure import ensure_weights
 from sparkserve.host.compose import project_name
 from sparkserve.image.fingerprint import project_files
-from sparkserve.plan.catalogue import load_recipe
+from sparkserve.protocol.state import boot_logs, read_state
+from sparkserve.recipes.catalogue import load_recipe
+from sparkserve.weights.ensure import ensure_weights
+from sparkserve.weights.needs import weights_of
 from tests.support.serving import BASE_IMAGE, BOOT_PATIENCE, DEMO_MODEL, ROOT, Cli, free_port
 from tests.support.supervised import eventually
 

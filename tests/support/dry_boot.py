@@ -6,9 +6,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+from sparkserve.base.paths import project_root
 from sparkserve.container.caches import cache_variables
-from sparkserve.plan.catalogue import find_recipe, load_recipe
-from sparkserve.plan.paths import project_root
+from sparkserve.recipes.catalogue import find_recipe, load_recipe
 from tests.support import hollow_gpu
 
 GIB = 1 << 30

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from sparkserve.plan.paths import cache_root, project_root
+from sparkserve.base.paths import cache_root, project_root
 
 FOLDER = cache_root() / "simulated-spark"
 """The toolkit and the compile caches. They outlive a test run, and can be deleted at any time."""

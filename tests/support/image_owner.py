@@ -5,7 +5,7 @@ import uuid
 from contextlib import contextmanager
 
 from sparkserve.image.docker import attempt
-from sparkserve.image.wheelhouse import default_wheelhouse
+from sparkserve.lock.wheelhouse import default_wheelhouse
 from tests.support.images import docker, image_name
 from tests.support.serving import Cli
 

@@ -4,7 +4,7 @@ import subprocess
 import uuid
 from contextlib import contextmanager
 
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
 
 
 def docker(*arguments, **options):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sparkserve.plan.entries import Entry
+from sparkserve.base.entries import Entry
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import read_request
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from sparkserve.plan.entries import Entry
+from sparkserve.base.entries import Entry
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import read_request
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve.container.supervisor.state import boot_logs, read_state
-from sparkserve.plan.catalogue import recipe_name
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
+from sparkserve.protocol.state import boot_logs, read_state
+from sparkserve.recipes.catalogue import recipe_name
 
 ROOT = project_root()
 BASE_IMAGE = "sparkserve-base:local"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import requests
 
-from sparkserve.container.supervisor.state import read_state
+from sparkserve.protocol.state import read_state
 from tests.support.images import docker
 from tests.support.real_nodes import RealNode, Rig, rig_of_nodes
 from tests.support.serving import DEMO_MODEL, Cli

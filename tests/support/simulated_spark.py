@@ -18,7 +18,7 @@ from unittest.mock import MagicMock, patch
 
 import torch
 
-from sparkserve.plan.entries import Entry
+from sparkserve.base.entries import Entry
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import read_request
 

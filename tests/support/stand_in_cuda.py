@@ -7,11 +7,11 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from sparkserve.image.lockfile import load_lock
-from sparkserve.image.sources import sources_for
-from sparkserve.image.targets import running_target
-from sparkserve.image.wheelhouse import default_wheelhouse, fetch
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
+from sparkserve.lock.indexes import sources_for
+from sparkserve.lock.lockfile import load_lock
+from sparkserve.lock.targets import running_target
+from sparkserve.lock.wheelhouse import default_wheelhouse, fetch
 
 _TOOLKIT = ("cuda-nvcc", "cuda-crt", "cuda-cccl", "cuda-runtime", "nvvm", "curand")
 _STUB_LIBRARY = 34

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from sparkserve.container.supervisor.state import boot_logs, read_state
+from sparkserve.protocol.state import boot_logs, read_state
 
 ENGINE = Path(__file__).with_name("scripted_engine.py")
 QUICK = {"probe_interval": 0.1, "restart_delay": 0, "stop_timeout": 2, "memory_guard_mib": 1}
@@ -21,8 +21,8 @@ from pathlib import Path
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.main import supervise
 from sparkserve.container.supervisor.shapes import Limits
-from sparkserve.plan.findings import *
-from sparkserve.plan.supervision import Supervision
+from sparkserve.base.findings import *
+from sparkserve.settings.supervision import Supervision
 job = json.load(sys.stdin)
 exec(job.pop("code"))
 job |= {"state_dir": Path(job["state_dir"]), "tunables": Supervision(**job["tunables"])}

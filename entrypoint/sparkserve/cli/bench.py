@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from sparkserve.base.findings import has_errors
 from sparkserve.cli.live import live_progress
 from sparkserve.cli.output import print_findings, print_json
 from sparkserve.cli.probing import (
@@ -19,7 +20,6 @@ from sparkserve.cli.probing import (
     write,
 )
 from sparkserve.cli.target import find_target
-from sparkserve.plan.findings import has_errors
 from sparkserve.probe.bench import Settings, bench
 from sparkserve.probe.compare import compare
 from sparkserve.probe.markdown import benchmark_markdown, comparison_markdown

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
+from sparkserve.base.findings import refuse
+from sparkserve.base.paths import working_folder
 from sparkserve.cli.output import print_findings, say
-from sparkserve.plan.catalogue import find_recipe, load_recipe
-from sparkserve.plan.findings import refuse
-from sparkserve.plan.foreign.convert import convert
-from sparkserve.plan.paths import working_folder
+from sparkserve.plan.convert import convert
+from sparkserve.recipes.catalogue import find_recipe, load_recipe
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

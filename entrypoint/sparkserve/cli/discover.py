@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sparkserve.cli.output import print_findings, print_table, say
 from sparkserve.host.cluster.discovery import Proposal, propose
-from sparkserve.host.cluster.envedit import EnvFile
+from sparkserve.settings.envedit import EnvFile
 
 _KEY = "CLUSTER_NODES"
 

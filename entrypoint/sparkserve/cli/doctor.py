@@ -4,18 +4,18 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sparkserve.base.console import format_size
+from sparkserve.base.findings import has_errors
 from sparkserve.cli.options import add_setting_option, add_settings_options, request_from
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.container.weights.pagecache import release_pages
-from sparkserve.container.weights.progress import format_size
-from sparkserve.container.weights.source import hub_cache
 from sparkserve.host.doctor.checkup import full_checkup
 from sparkserve.host.doctor.drop_caches import drop_caches
 from sparkserve.host.doctor.facts import Docker, HostFacts, Load
 from sparkserve.host.doctor.judge import Needs
-from sparkserve.plan.environment import choose_entries
-from sparkserve.plan.findings import has_errors
-from sparkserve.plan.settings import Settings, read_settings, setting_fields
+from sparkserve.settings.general import Settings, read_settings, setting_fields
+from sparkserve.settings.rules import choose_entries
+from sparkserve.weights.pagecache import release_pages
+from sparkserve.weights.source import hub_cache
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from sparkserve.cli.options import add_settings_options, request_from
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.container.prepare import weights_of
-from sparkserve.container.weights.ensure import ensure_weights
 from sparkserve.plan.planner import make_plan
+from sparkserve.weights.ensure import ensure_weights
+from sparkserve.weights.needs import weights_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,17 +6,17 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+from sparkserve.base.findings import refuse
+from sparkserve.base.paths import project_root, working_folder
 from sparkserve.cli.lock import add_source_options, add_target_option, add_wheelhouse_option, report
 from sparkserve.cli.output import say
 from sparkserve.image import tags
 from sparkserve.image.build import BuildOptions, build_image
 from sparkserve.image.fingerprint import lock_digest
-from sparkserve.image.lockfile import load_lock
-from sparkserve.image.sources import sources_for
-from sparkserve.image.targets import default_targets
-from sparkserve.image.wheelhouse import fetch
-from sparkserve.plan.findings import refuse
-from sparkserve.plan.paths import project_root, working_folder
+from sparkserve.lock.indexes import sources_for
+from sparkserve.lock.lockfile import load_lock
+from sparkserve.lock.targets import default_targets
+from sparkserve.lock.wheelhouse import fetch
 from sparkserve.plan.request import read_entries
 
 _DEFAULT_IMAGE = "spark or demo for their latest image (default: spark if it has been built, else demo)"

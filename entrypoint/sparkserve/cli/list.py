@@ -2,9 +2,9 @@
 
 import argparse
 
+from sparkserve.base.paths import working_folder
 from sparkserve.cli.output import print_findings, print_json, print_table
-from sparkserve.plan.overview import COLUMNS, summaries
-from sparkserve.plan.paths import working_folder
+from sparkserve.recipes.listing import COLUMNS, summaries
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,14 +4,14 @@ import argparse
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from sparkserve.base.findings import Finding, Refusal, has_errors
+from sparkserve.base.paths import project_root
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.image import tags
-from sparkserve.image.lockfile import load_lock, parse_lock
-from sparkserve.image.sources import sources_for
-from sparkserve.image.targets import TARGETS, Target, default_targets
-from sparkserve.image.wheelhouse import default_wheelhouse, fetch
-from sparkserve.plan.findings import Finding, Refusal, has_errors
-from sparkserve.plan.paths import project_root
+from sparkserve.lock.indexes import sources_for
+from sparkserve.lock.lockfile import load_lock, parse_lock
+from sparkserve.lock.targets import TARGETS, Target, default_targets
+from sparkserve.lock.wheelhouse import default_wheelhouse, fetch
 
 
 def _target(name: str) -> Target:
@@ -96,7 +96,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _update(args: argparse.Namespace) -> int:
-    from sparkserve.image.update import update_lock
+    from sparkserve.lock.update import update_lock
 
     sources = sources_for(args.lock, args.find_links)
     input_file = args.input or args.lock.with_suffix(".in")
@@ -123,7 +123,7 @@ def _keep_images() -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from sparkserve.image.check import allowed_clashes, check_lock
+    from sparkserve.lock.check import allowed_clashes, check_lock
 
     lock, findings = parse_lock(args.lock)
     lock = replace(lock, targets=tuple(dict.fromkeys(args.targets or lock.targets)))

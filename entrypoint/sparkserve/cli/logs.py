@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from queue import Queue
 
+from sparkserve.base.findings import Finding, Refusal, refuse
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.container.diagnosis.explain import explain
-from sparkserve.container.supervisor.state import boot_logs, first_failure_log, is_supervised
 from sparkserve.host.cluster import ranks
 from sparkserve.host.cluster.logs import Piece, RankLog, rank_logs
 from sparkserve.host.cluster.ssh import on_each, refusals
 from sparkserve.host.servers import Server, find_server
 from sparkserve.host.waiting import follow_log
-from sparkserve.plan.findings import Finding, Refusal, refuse
+from sparkserve.protocol.state import boot_logs, first_failure_log, is_supervised
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

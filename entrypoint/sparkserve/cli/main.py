@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from sparkserve import __version__
+from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.plan.findings import Finding, Refusal, error
 
 COMMANDS = {
     "run": "check a recipe, fetch what is missing, start it and wait for an answer",

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparkserve.plan.entries import NAME, Entry
+from sparkserve.base.entries import NAME, Entry
 from sparkserve.plan.request import Request, host_environment, read_request
 
 

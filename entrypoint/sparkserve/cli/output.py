@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from sparkserve.plan.findings import Finding
+from sparkserve.base.findings import Finding
 
 
 def say(message: str) -> None:

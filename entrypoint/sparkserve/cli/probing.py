@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from sparkserve.base.findings import nearest, refuse
 from sparkserve.cli.output import say
-from sparkserve.plan.findings import nearest, refuse
 from sparkserve.probe.recall import DEFAULT_TOKENS
 from sparkserve.probe.results import parse_json
 from sparkserve.probe.smoke import CAPABILITIES

@@ -8,20 +8,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
+from sparkserve.base.findings import Finding, Refusal, error, warning
+from sparkserve.base.paths import state_root
 from sparkserve.cli.live import live_progress
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.probing import add_server_options, add_smoke_options, check_writable, note, write
 from sparkserve.cli.target import find_target, known_models
-from sparkserve.container.selftest_result import SelftestResult, read_result
 from sparkserve.host.doctor.checkup import full_checkup
 from sparkserve.host.doctor.judge import Needs
-from sparkserve.plan.catalogue import recipe_name
-from sparkserve.plan.findings import Finding, Refusal, error, warning
-from sparkserve.plan.paths import state_root
 from sparkserve.probe.bench import bench
 from sparkserve.probe.report import FULL, QUICK, Report
 from sparkserve.probe.smoke import smoke
 from sparkserve.probe.target import Target, is_loopback
+from sparkserve.protocol.selftest import SelftestResult, read_result
+from sparkserve.recipes.catalogue import recipe_name
 
 _Part = TypeVar("_Part")
 

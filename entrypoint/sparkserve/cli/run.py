@@ -5,14 +5,14 @@ import shlex
 import sys
 from dataclasses import replace
 
+from sparkserve.base.entries import shown
+from sparkserve.base.findings import has_errors
+from sparkserve.base.paths import working_folder
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.run_options import configure as configure
 from sparkserve.cli.run_options import parse as parse
 from sparkserve.cli.run_options import request_of
-from sparkserve.plan.entries import shown
-from sparkserve.plan.findings import has_errors
 from sparkserve.plan.launch import Plan
-from sparkserve.plan.paths import working_folder
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request, read_entries
 

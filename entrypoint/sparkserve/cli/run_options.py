@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from sparkserve.base.entries import Entry
+from sparkserve.base.findings import Finding, error, nearest, warning
 from sparkserve.cli.options import add_setting_option, add_settings_options, request_from
+from sparkserve.flags.table import locked_table
+from sparkserve.flags.words import matches
 from sparkserve.plan.container_options import ContainerOptions, Published, Volume
-from sparkserve.plan.entries import Entry
-from sparkserve.plan.findings import Finding, error, nearest, warning
-from sparkserve.plan.flags.table import locked_table
-from sparkserve.plan.flags.words import matches
-from sparkserve.plan.foreign.translate import ON_NATIVE_EXECUTOR, SETTING_OF_VALUE
 from sparkserve.plan.request import Request
+from sparkserve.recipes.foreign.translate import ON_NATIVE_EXECUTOR, SETTING_OF_VALUE
 
 T = TypeVar("T")
 

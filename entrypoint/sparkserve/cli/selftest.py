@@ -4,15 +4,15 @@ import argparse
 import sys
 from dataclasses import replace
 
+from sparkserve.base.findings import refuse
 from sparkserve.cli.options import add_settings_options, request_from
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.container.selftest_result import SelftestResult
 from sparkserve.host.selftest import is_worth_offering, run_selftest
-from sparkserve.plan.findings import refuse
 from sparkserve.plan.launch import Launch
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
 from sparkserve.probe.markdown import selftest_markdown
+from sparkserve.protocol.selftest import SelftestResult
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

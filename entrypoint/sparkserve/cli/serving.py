@@ -7,14 +7,14 @@ import sys
 import time
 from dataclasses import replace
 
+from sparkserve.base.findings import Refusal
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.container.supervisor.state import State, boot_logs, describe
 from sparkserve.host import launcher, servers
 from sparkserve.host.cluster import ranks
 from sparkserve.host.waiting import Started, await_answer, follow_log
-from sparkserve.plan.findings import Refusal
 from sparkserve.plan.launch import Launch, Plan
 from sparkserve.plan.request import Request
+from sparkserve.protocol.state import State, boot_logs, describe
 
 _SECONDS_BETWEEN_LINES = 30
 _PEER_PATIENCE = 45

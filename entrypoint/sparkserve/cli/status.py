@@ -4,13 +4,13 @@ import argparse
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sparkserve.base.findings import Finding, Refusal, warning
 from sparkserve.cli.output import print_findings, print_json, print_table, say
-from sparkserve.container.supervisor.state import describe
+from sparkserve.host.cluster.members import Roster
 from sparkserve.host.cluster.ranks import Rank, first_failure, look_at, roster_of
-from sparkserve.host.cluster.roster import Roster
 from sparkserve.host.cluster.ssh import on_all
 from sparkserve.host.servers import Server, find_server, list_servers
-from sparkserve.plan.findings import Finding, Refusal, warning
+from sparkserve.protocol.state import describe
 
 
 @dataclass(frozen=True)

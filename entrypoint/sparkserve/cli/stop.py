@@ -4,9 +4,9 @@ import argparse
 
 from sparkserve.cli.output import print_findings, say
 from sparkserve.host import servers
+from sparkserve.host.cluster.members import rostered
 from sparkserve.host.cluster.ranks import stop_everywhere
-from sparkserve.host.cluster.roster import rostered
-from sparkserve.plan.catalogue import recipe_name
+from sparkserve.recipes.catalogue import recipe_name
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from sparkserve.container.record import Record
-from sparkserve.container.supervisor.state import describe
+from sparkserve.base.findings import Refusal, refuse
+from sparkserve.base.paths import working_folder
 from sparkserve.host.servers import Server, find_server, list_servers
-from sparkserve.plan.catalogue import catalogue, load_recipe
-from sparkserve.plan.findings import Refusal, refuse
-from sparkserve.plan.paths import working_folder
 from sparkserve.plan.request import read_entries
 from sparkserve.probe.target import Target, is_loopback, server_url
+from sparkserve.protocol.record import Record
+from sparkserve.protocol.state import describe
+from sparkserve.recipes.catalogue import catalogue, load_recipe
 
 
 def _is_at(server: Server, url: str) -> bool:

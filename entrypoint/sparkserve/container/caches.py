@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from sparkserve.plan.findings import refuse
+from sparkserve.base.findings import refuse
 
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",

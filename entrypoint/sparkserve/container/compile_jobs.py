@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import psutil
 
-from sparkserve.plan.findings import refuse
+from sparkserve.base.findings import refuse
 
 JOBS_BESIDE_WEIGHTS = "2"
 """The images' own MAX_JOBS. It is meant for what vLLM compiles once the memory is nearly full."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkserve.plan.findings import Finding, error, refuse, warning
+from sparkserve.base.findings import Finding, error, refuse, warning
 
 NEEDED_API = 13020
 """vLLM's FlashAttention and Marlin kernels reach sm_121 only as PTX of this version."""

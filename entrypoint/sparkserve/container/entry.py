@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from sparkserve.container import user
-from sparkserve.container.order import ORDER_VARIABLE, Order
-from sparkserve.container.other_image import keeping_file_access
-from sparkserve.container.stamp import check_versions
-from sparkserve.plan import environment
-from sparkserve.plan.entries import secrets_of
-from sparkserve.plan.findings import Finding, Refusal, has_errors
-from sparkserve.plan.mods import selftest_mod
-from sparkserve.plan.paths import cache_root, state_root
+from sparkserve.base.entries import secrets_of
+from sparkserve.base.findings import Finding, Refusal, has_errors
+from sparkserve.base.paths import cache_root, state_root
+from sparkserve.container.lock_drift import check_versions
+from sparkserve.protocol import user
+from sparkserve.protocol.other_image import keeping_file_access
+from sparkserve.protocol.spec import ORDER_VARIABLE, Order
+from sparkserve.recipes.mods import selftest_mod
+from sparkserve.settings import rules
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ def _from_launcher() -> Validation:
     env = dict(os.environ)
     order = Order.decode(env.pop(ORDER_VARIABLE))
     # The image may bring variables that the launcher never saw.
-    entries, _ = environment.choose_entries((), env, ())
+    entries, _ = rules.choose_entries((), env, ())
     # Another image has run with the empty variables that it sets itself, and its user cannot remove them.
     judged = [entry for name, entry in entries.items() if not order.recipe.image or name in order.variables]
     findings = [
-        *environment.check_not_empty(judged, order.allow_empty),
-        *environment.check_arch(entries.get(environment.ARCH_VARIABLE)),
+        *rules.check_not_empty(judged, order.allow_empty),
+        *rules.check_arch(entries.get(rules.ARCH_VARIABLE)),
     ]
     return Validation(order.name, order, env, findings)
 
@@ -85,7 +85,7 @@ def _for_compose(finding: Finding) -> Finding:
 
 def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Callable[[str], None]) -> int:
     """With `hold`, a start that cannot succeed stays alive and unhealthy, so Docker cannot repeat it."""
-    from sparkserve.container.assembly import make_job  # a refusal does not wait for these imports
+    from sparkserve.container.job_builder import make_job  # a refusal does not wait for these imports
     from sparkserve.container.supervisor import main as supervisor
 
     order, folder = validation.order, state_root() / validation.name

@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from sparkserve.container.order import Order
-from sparkserve.container.prepare import weights_of
-from sparkserve.container.weights.ensure import cached_snapshot
-from sparkserve.container.weights.files import is_weight
-from sparkserve.container.weights.headers import CheckpointError, read_tensors
 from sparkserve.plan.launch import flag_value
-from sparkserve.plan.recipe import Weights
+from sparkserve.protocol.spec import Order
+from sparkserve.recipes.schema import Weights
+from sparkserve.weights.ensure import cached_snapshot
+from sparkserve.weights.files import is_weight
+from sparkserve.weights.headers import CheckpointError, read_tensors
+from sparkserve.weights.needs import weights_of
 
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _DRAFTER_TENSORS = "mtp."

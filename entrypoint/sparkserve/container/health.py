@@ -7,9 +7,9 @@ It does not return during the first boot. Docker therefore says `starting` for a
 import time
 from pathlib import Path
 
-from sparkserve.container.supervisor.state import health_check, read_state
-from sparkserve.container.user import RUN
-from sparkserve.plan.findings import Refusal
+from sparkserve.base.findings import Refusal
+from sparkserve.protocol.state import health_check, read_state
+from sparkserve.protocol.user import RUN
 
 STATE_LINK = RUN / "state"
 """The entrypoint links its state folder here once it has accepted its settings, or has chosen to hold."""

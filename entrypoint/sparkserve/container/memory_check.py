@@ -7,14 +7,14 @@ service is given no GPU, since how to pass one differs between hosts. It judges 
 import sys
 from pathlib import Path
 
+from sparkserve.base.findings import Refusal, error
+from sparkserve.base.paths import state_root
 from sparkserve.container.entry import settle_in, validate
 from sparkserve.container.footprint import node_weights
 from sparkserve.container.supervisor.admission import Supply, settled_verdict
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.memory import host_memory
-from sparkserve.container.supervisor.state import is_supervised, read_state
-from sparkserve.plan.findings import Refusal, error
-from sparkserve.plan.paths import state_root
+from sparkserve.protocol.state import is_supervised, read_state
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GB10 = "PCI_ID=10DE:2E12"

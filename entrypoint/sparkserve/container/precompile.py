@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from sparkserve.base.findings import Finding, warning
 from sparkserve.container.compile_jobs import compile_jobs
-from sparkserve.plan.findings import Finding, warning
 from sparkserve.plan.launch import flag_value
 
 _BYTES_PER_PROCESS = 5 * 2**30

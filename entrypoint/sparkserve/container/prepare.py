@@ -1,46 +1,29 @@
 """The work between an accepted plan and the first boot: weights, their checks and the kernel warm-up."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from sparkserve.container import user
-from sparkserve.container.order import Order
-from sparkserve.container.other_image import EUGRS_HF_HOME
+from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.container.precompile import precompile
 from sparkserve.container.warmup import warm_up
-from sparkserve.container.weights.ensure import cached_snapshot, ensure_weights
-from sparkserve.container.weights.pagecache import release_pages
-from sparkserve.container.weights.preflight import check_checkpoint
-from sparkserve.container.weights.source import Weights
-from sparkserve.plan import recipe as recipes
-from sparkserve.plan.findings import Finding, Refusal, has_errors
-from sparkserve.plan.flags.table import locked_table
+from sparkserve.flags.table import locked_table
 from sparkserve.plan.launch import flag_value, with_flag
-from sparkserve.plan.mods import known_mods
 from sparkserve.plan.pitfalls import provided
+from sparkserve.protocol import user
+from sparkserve.protocol.other_image import EUGRS_HF_HOME
+from sparkserve.protocol.spec import Order
+from sparkserve.recipes.mods import known_mods
+from sparkserve.weights.ensure import cached_snapshot, ensure_weights
+from sparkserve.weights.needs import memory_budget as memory_budget
+from sparkserve.weights.needs import weights_of as weights_of
+from sparkserve.weights.pagecache import release_pages
+from sparkserve.weights.preflight import check_checkpoint
 
 _MODEL, _DRAFTER = "SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS"
 _REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
 
 Report = Callable[[str | Finding], None]
-
-
-def _source(weights: recipes.Weights, revision: str | None = None) -> Weights:
-    size = round(weights.size_gb * 1e9) if weights.size_gb else None
-    return Weights(weights.repo, revision or weights.revision, size, tuple(weights.exclude))
-
-
-def weights_of(recipe: recipes.Recipe, argv: Sequence[str] = ()) -> list[Weights]:
-    """What must be downloaded. A planned `argv` may name a local folder or another revision for the model."""
-    local = (argv[2] if argv else recipe.model.repo).startswith("/")
-    wanted = (
-        [] if local or not recipe.model.download else [_source(recipe.model, flag_value(argv, "--revision"))]
-    )
-    if recipe.drafter and recipe.drafter.download and not recipe.drafter.repo.startswith("/"):
-        wanted.append(_source(recipe.drafter))
-    return wanted
 
 
 def needs_only_our_downloads(order: Order) -> bool:
@@ -111,18 +94,6 @@ def _check(order: Order, folder: Path) -> list[Finding]:
         budget=memory_budget(order.recipe, order.argv, len(order.nodes)),
         mods=mods,
     )
-
-
-def memory_budget(recipe: recipes.Recipe, argv: Sequence[str], nodes: int) -> int | None:
-    """The bytes of checkpoint that the nodes can take: their memory share, plus what mods leave on disk."""
-    share = flag_value(argv, "--gpu-memory-utilization")
-    # A patched vLLM may keep Engram tables on disk in its own way.
-    unknown = recipe.needs_container and (nodes > 1 or "--engram-config" in argv)
-    if recipe.device == "cpu" or share is None or unknown:
-        return None
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    on_disk = sum(gb for mod, gb in recipe.model.on_disk_gb.items() if mod in recipe.mods)
-    return round(float(share) * memory * nodes + on_disk * 1e9)
 
 
 def _json_flag(argv: Sequence[str], name: str) -> dict[str, object]:

@@ -17,9 +17,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sparkserve.base.findings import Finding, Refusal, warning
 from sparkserve.container.compile_jobs import compile_jobs
-from sparkserve.plan.findings import Finding, Refusal, warning
-from sparkserve.plan.warmup import ATTENTION, MODULES, XQA, check_modules
+from sparkserve.recipes.warmup import ATTENTION, MODULES, XQA, check_modules
 
 _BYTES_PER_JOB = 6 * 2**30
 """An allowance for one nvcc on FlashInfer's largest CUTLASS sources."""

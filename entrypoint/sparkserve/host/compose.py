@@ -12,21 +12,21 @@ from typing import Any
 
 import yaml
 
-from sparkserve.container import user
-from sparkserve.container.order import order_environment
-from sparkserve.container.other_image import LAYER_PYTHON
-from sparkserve.container.weights.source import hf_home, hub_cache
+from sparkserve.base.entries import redact, secrets_of
+from sparkserve.base.findings import Finding, error, refuse
+from sparkserve.base.paths import project_root, state_root, working_folder
 from sparkserve.host.mounts import flag_files as flag_files
 from sparkserve.host.mounts import model_folder, mounts
 from sparkserve.host.servers import RECIPE_LABEL
 from sparkserve.image.tags import require_image
 from sparkserve.plan.container_options import ContainerOptions
-from sparkserve.plan.entries import redact, secrets_of
-from sparkserve.plan.findings import Finding, error, refuse
 from sparkserve.plan.launch import Launch, NodePlan
-from sparkserve.plan.paths import project_root, state_root, working_folder
 from sparkserve.plan.planner import GENERAL_SETTINGS
-from sparkserve.plan.settings import FLAG_SETTINGS
+from sparkserve.protocol import user
+from sparkserve.protocol.other_image import LAYER_PYTHON
+from sparkserve.protocol.spec import order_environment
+from sparkserve.settings.general import FLAG_SETTINGS
+from sparkserve.weights.source import hf_home, hub_cache
 
 OLDEST_COMPOSE = (2, 30)  # for `gpus` and `post_start`
 COMPILE_VOLUME = "sparkserve-compile-cache"

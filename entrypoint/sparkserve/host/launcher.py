@@ -6,27 +6,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sparkserve.container.order import Order
-from sparkserve.container.prepare import memory_budget, weights_of
-from sparkserve.container.weights.ensure import cached_snapshot, ensure_weights
-from sparkserve.container.weights.progress import format_size
-from sparkserve.container.weights.source import Weights, is_offline
+from sparkserve.base.console import format_size
+from sparkserve.base.files import exclusive
+from sparkserve.base.findings import Finding, Refusal, has_errors, refuse
+from sparkserve.base.paths import state_root
 from sparkserve.host import compose, native, servers
 from sparkserve.host.doctor.checkup import before_start
 from sparkserve.host.doctor.judge import Needs
-from sparkserve.host.images import Say as Say
-from sparkserve.host.images import examine
-from sparkserve.host.images import image_for as image_for
+from sparkserve.host.engine_image import Say as Say
+from sparkserve.host.engine_image import examine
+from sparkserve.host.engine_image import image_for as image_for
 from sparkserve.host.mounts import model_folder
 from sparkserve.host.waiting import Started, await_supervisor
 from sparkserve.image import docker
-from sparkserve.image.files import exclusive
-from sparkserve.image.native import ensure_engine_venv
-from sparkserve.plan.findings import Finding, Refusal, has_errors, refuse
+from sparkserve.image.venv import ensure_engine_venv
 from sparkserve.plan.launch import Launch, flag_value
-from sparkserve.plan.paths import state_root
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
+from sparkserve.protocol.spec import Order
+from sparkserve.weights.ensure import cached_snapshot, ensure_weights
+from sparkserve.weights.needs import memory_budget, weights_of
+from sparkserve.weights.source import Weights, is_offline
 
 
 def start(launch: Launch, *, want_native: bool, say: Say) -> Started:
@@ -127,7 +127,7 @@ def _check_fit(launch: Launch, weights: Weights) -> None:
     budget = memory_budget(launch.recipe, launch.nodes[0].argv, nodes)
     if budget is None or is_offline(env) or cached_snapshot(weights, env):
         return
-    from sparkserve.container.weights.hub import Hub  # a start from the cache does not pay for this import
+    from sparkserve.weights.hub import Hub  # a start from the cache does not pay for this import
 
     files = Hub(weights.repo, env).listing(weights.revision).without(weights.exclude).files
     shards = [entry for entry in files if entry.path.endswith(".safetensors") and "/" not in entry.path]

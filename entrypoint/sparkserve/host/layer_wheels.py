@@ -8,13 +8,13 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from sparkserve.image.lockfile import Lock, Pin, load_lock
-from sparkserve.image.sources import sources_for
-from sparkserve.image.targets import Target
-from sparkserve.image.wheelhouse import default_wheelhouse, fetch
-from sparkserve.plan.findings import refuse
-from sparkserve.plan.paths import project_root
-from sparkserve.plan.recipe import Wheel
+from sparkserve.base.findings import refuse
+from sparkserve.base.paths import project_root
+from sparkserve.lock.indexes import sources_for
+from sparkserve.lock.lockfile import Lock, Pin, load_lock
+from sparkserve.lock.targets import Target
+from sparkserve.lock.wheelhouse import default_wheelhouse, fetch
+from sparkserve.recipes.schema import Wheel
 
 # What `plan` and `container` import. A test holds this list to their code.
 ENTRYPOINT_NEEDS = (

@@ -17,19 +17,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
 
-from sparkserve.container.other_image import ANY_FILE, LAYER, LAYER_PYTHON, VERSIONS_FILE
+from sparkserve.base.console import note
+from sparkserve.base.files import exclusive, link_or_copy, sha256_of
+from sparkserve.base.findings import Refusal, refuse
+from sparkserve.base.paths import cache_root
 from sparkserve.host import layer_wheels
-from sparkserve.host.inside import look_inside
+from sparkserve.host.inspect_image import look_inside
 from sparkserve.image import docker
-from sparkserve.image.files import exclusive, link_or_copy, sha256_of
 from sparkserve.image.fingerprint import project_files
 from sparkserve.image.finish import STAMP_NAME, write_mods_metadata, write_stamp
-from sparkserve.image.progress import note
 from sparkserve.image.tags import require_image
-from sparkserve.plan.findings import Refusal, refuse
-from sparkserve.plan.paths import cache_root
-from sparkserve.plan.recipe import Recipe
-from sparkserve.plan.script_mods import SCRIPT, files_of, mod_name
+from sparkserve.protocol.other_image import ANY_FILE, LAYER, LAYER_PYTHON, VERSIONS_FILE
+from sparkserve.recipes.schema import Recipe
+from sparkserve.recipes.script_mods import SCRIPT, files_of, mod_name
 
 REPOSITORY = "sparkserve-layer"
 WORKSPACE = "/workspace"

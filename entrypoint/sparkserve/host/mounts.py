@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from sparkserve.container import user
-from sparkserve.container.other_image import EUGRS_HF_HOME
+from sparkserve.base.paths import working_folder
 from sparkserve.plan.launch import Launch, NodePlan, flag_value
-from sparkserve.plan.paths import working_folder
+from sparkserve.protocol import user
+from sparkserve.protocol.other_image import EUGRS_HF_HOME
 
 _FILE_FLAGS = (
     *("--chat-template", "--tool-parser-plugin", "--reasoning-parser-plugin"),

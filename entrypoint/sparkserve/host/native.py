@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparkserve.container.order import order_environment
+from sparkserve.base.paths import PACKAGE, cache_root, project_root, state_root, working_folder
 from sparkserve.image.finish import write_mods_metadata
-from sparkserve.plan.environment import HOST_VARIABLES
 from sparkserve.plan.launch import Launch
-from sparkserve.plan.paths import PACKAGE, cache_root, project_root, state_root, working_folder
+from sparkserve.protocol.spec import order_environment
+from sparkserve.settings.rules import HOST_VARIABLES
 
 ENTRYPOINT_LOG = "entrypoint.log"
 """What the entrypoint says before the supervisor has a log."""

@@ -4,16 +4,16 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from sparkserve.container.prepare import weights_of
-from sparkserve.container.selftest_result import SelftestResult, read_result
-from sparkserve.container.weights.ensure import cached_snapshot
+from sparkserve.base.files import exclusive
+from sparkserve.base.findings import refuse
+from sparkserve.base.paths import state_root
 from sparkserve.host import compose, launcher, native
-from sparkserve.host.images import Say
-from sparkserve.image.files import exclusive
-from sparkserve.plan.findings import refuse
+from sparkserve.host.engine_image import Say
 from sparkserve.plan.launch import Launch
-from sparkserve.plan.mods import has_selftest, selftest_mod
-from sparkserve.plan.paths import state_root
+from sparkserve.protocol.selftest import SelftestResult, read_result
+from sparkserve.recipes.mods import has_selftest, selftest_mod
+from sparkserve.weights.ensure import cached_snapshot
+from sparkserve.weights.needs import weights_of
 
 
 def run_selftest(launch: Launch, *, want_native: bool, say: Say) -> SelftestResult:

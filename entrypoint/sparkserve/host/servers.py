@@ -12,12 +12,12 @@ from typing import TypeVar
 
 import psutil
 
-from sparkserve.container.record import Mode, Record, read_record
-from sparkserve.container.supervisor.state import LOCK_FILE, STATE_FILE, State, is_supervised, read_state
+from sparkserve.base.findings import Finding, Refusal, nearest, refuse, warning
+from sparkserve.base.paths import state_root
 from sparkserve.image import docker
-from sparkserve.plan.catalogue import recipe_name
-from sparkserve.plan.findings import Finding, Refusal, nearest, refuse, warning
-from sparkserve.plan.paths import state_root
+from sparkserve.protocol.record import Mode, Record, read_record
+from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State, is_supervised, read_state
+from sparkserve.recipes.catalogue import recipe_name
 
 RECIPE_LABEL = "sparkserve.recipe"
 START_LOCK = "start.lock"

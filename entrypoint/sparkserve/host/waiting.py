@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve.container.supervisor.state import State, boot_logs, is_supervised, read_state
-from sparkserve.plan.findings import Refusal, refuse
+from sparkserve.base.findings import Refusal, refuse
+from sparkserve.protocol.state import State, boot_logs, is_supervised, read_state
 
 _POLL = 0.25
 SUPERVISOR_PATIENCE = 180

@@ -1,1 +1,1 @@
-"""The lock, the wheelhouse, and building and verifying the image."""
+"""Builds, verifies and carries the image, and native mode's venv."""

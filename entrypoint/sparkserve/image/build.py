@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve import __version__
+from sparkserve.base.console import note
+from sparkserve.base.files import exclusive, link_or_copy
+from sparkserve.base.findings import refuse
+from sparkserve.base.paths import cache_root, project_root
 from sparkserve.image import docker, tags
-from sparkserve.image.files import exclusive, link_or_copy
 from sparkserve.image.fingerprint import STEPS, Fingerprint, fingerprint, lock_digest, project_files
-from sparkserve.image.progress import note
-from sparkserve.plan.findings import refuse
-from sparkserve.plan.paths import cache_root, project_root
 
 _ASK_PLATFORM = "import platform, sys; print(platform.machine(), '%d.%d' % sys.version_info[:2])"
 
@@ -89,10 +89,10 @@ def _build(context: Path, stage: str, tag: str, options: BuildOptions, *argument
 
 
 def _build_engine(context: Path, tag: str, base: str, options: BuildOptions) -> None:
-    from sparkserve.image.lockfile import load_lock
-    from sparkserve.image.sources import sources_for
-    from sparkserve.image.targets import target_for
-    from sparkserve.image.wheelhouse import default_wheelhouse, fetch
+    from sparkserve.lock.indexes import sources_for
+    from sparkserve.lock.lockfile import load_lock
+    from sparkserve.lock.targets import target_for
+    from sparkserve.lock.wheelhouse import default_wheelhouse, fetch
 
     lock = load_lock(options.lock or project_root() / "wheels.lock")
     sources = sources_for(lock.path, options.find_links)

@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from sparkserve.plan.findings import Refusal, refuse
+from sparkserve.base.findings import Refusal, refuse
 
 LOOK_INSIDE = (
     *("run", "--rm", "--user=0", "--network=none", "--log-driver=none"),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve.plan.paths import PACKAGE, project_root
+from sparkserve.base.paths import PACKAGE, project_root
 
 STEPS = "entrypoint/sparkserve/image/steps/"
 

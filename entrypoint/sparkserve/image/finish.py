@@ -11,16 +11,16 @@ import sysconfig
 import tomllib
 from pathlib import Path
 
+from sparkserve.base.paths import PACKAGE, project_root
 from sparkserve.image.fingerprint import fingerprint, project_files
 from sparkserve.image.steps import bytecode, inventory
-from sparkserve.plan.paths import PACKAGE, project_root
 
 STAMP_NAME = "sparkserve-stamp.json"
 INVENTORY = Path("/opt/inventory")
 
 
 def write_stamp(venv: Path, name: str, cache_key: str) -> Path:
-    """`container/stamp.py` reads it."""
+    """`container/lock_drift.py` reads it."""
     stamp = venv / STAMP_NAME
     stamp.write_text(json.dumps({"format": 1, "fingerprint": name, "cache_key": cache_key}) + "\n")
     return stamp

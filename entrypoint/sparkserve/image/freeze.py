@@ -10,15 +10,15 @@ from typing import IO, Any
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from sparkserve.base.console import Advance, byte_progress
+from sparkserve.base.files import sha256_of
+from sparkserve.base.findings import Finding, refuse, warning
+from sparkserve.base.paths import project_root
 from sparkserve.image import docker, repack
-from sparkserve.image.files import sha256_of
-from sparkserve.image.inside import output_of, script
-from sparkserve.image.lockfile import FROZEN_TAG, Pin, read_text, render_lock
-from sparkserve.image.progress import Advance, byte_progress
-from sparkserve.image.targets import Target, target_for
+from sparkserve.image.run_script import output_of, script
 from sparkserve.image.verify import Difference
-from sparkserve.plan.findings import Finding, refuse, warning
-from sparkserve.plan.paths import project_root
+from sparkserve.lock.lockfile import FROZEN_TAG, Pin, read_text, render_lock
+from sparkserve.lock.targets import Target, target_for
 
 
 @dataclass

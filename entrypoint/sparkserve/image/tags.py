@@ -7,8 +7,8 @@ import json
 import re
 from typing import Any
 
+from sparkserve.base.findings import refuse
 from sparkserve.image import docker
-from sparkserve.plan.findings import refuse
 
 FINGERPRINT_LABEL = "sparkserve.fingerprint"
 ENGINE_LABEL = "sparkserve.engine"

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from sparkserve.base.console import Advance, byte_progress
+from sparkserve.base.files import exclusive, replacing, require_space, sha256_of
+from sparkserve.base.findings import Refusal, error, refuse
 from sparkserve.image import docker, tags
-from sparkserve.image.files import exclusive, replacing, require_space, sha256_of
-from sparkserve.image.progress import Advance, byte_progress
-from sparkserve.plan.findings import Refusal, error, refuse
 
 FORMAT = 1
 

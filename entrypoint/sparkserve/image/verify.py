@@ -17,18 +17,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparkserve.base.console import note
+from sparkserve.base.files import sha256_of
+from sparkserve.base.findings import Finding, error, refuse, warning
 from sparkserve.image import docker
-from sparkserve.image.contents import info_file, installed_path
-from sparkserve.image.files import sha256_of
 from sparkserve.image.fingerprint import lock_digest, project_files
-from sparkserve.image.inside import output_of, script
-from sparkserve.image.lockfile import Pin, load_lock
-from sparkserve.image.progress import note
-from sparkserve.image.sources import wheels_in
+from sparkserve.image.run_script import output_of, script
 from sparkserve.image.steps import inventory
-from sparkserve.image.targets import target_for
-from sparkserve.image.wheelhouse import stored_wheels
-from sparkserve.plan.findings import Finding, error, refuse, warning
+from sparkserve.lock.indexes import wheels_in
+from sparkserve.lock.lockfile import Pin, load_lock
+from sparkserve.lock.targets import target_for
+from sparkserve.lock.wheel_contents import info_file, installed_path
+from sparkserve.lock.wheelhouse import stored_wheels
 
 _PROJECT = "/opt/sparkserve"
 _VENV = "/opt/venv"

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from sparkserve.plan.catalogue import LoadedRecipe
-from sparkserve.plan.entries import Entry
-from sparkserve.plan.findings import Finding, Refusal, error, warning
-from sparkserve.plan.flags.layer import Layer, from_mapping, from_words, long_name, merge_json
-from sparkserve.plan.flags.table import FlagTable
-from sparkserve.plan.flags.values import BadValue, convert
-from sparkserve.plan.flags.words import SECRET_FLAGS, Argument, matches
-from sparkserve.plan.settings import FLAG_SETTINGS
-from sparkserve.plan.templates import as_text, names_in, render
+from sparkserve.base.entries import Entry
+from sparkserve.base.findings import Finding, Refusal, error, warning
+from sparkserve.flags.layer import Layer, from_mapping, from_words, long_name, merge_json
+from sparkserve.flags.table import FlagTable
+from sparkserve.flags.values import BadValue, as_text, convert
+from sparkserve.flags.words import SECRET_FLAGS, Argument, matches
+from sparkserve.recipes.catalogue import LoadedRecipe
+from sparkserve.recipes.templates import names_in, render
+from sparkserve.settings.general import FLAG_SETTINGS
 
 AFTER_DASHES = "after --"
 

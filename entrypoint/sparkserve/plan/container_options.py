@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from sparkserve.plan.findings import Finding, error
+from sparkserve.base.findings import Finding, error
 
 _PORTS = re.compile(r"(?:\[?([0-9a-fA-F.:]+?)\]?:)?(\d{1,5}):(\d{1,5})(?:/tcp)?")
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sparkserve.base.entries import redact, secrets_of, shown
+from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.plan.container_options import ContainerOptions
-from sparkserve.plan.entries import redact, secrets_of, shown
-from sparkserve.plan.findings import Finding, Refusal, has_errors
-from sparkserve.plan.recipe import Recipe
-from sparkserve.plan.settings import Settings
-from sparkserve.plan.supervision import Supervision
+from sparkserve.recipes.schema import Recipe
+from sparkserve.settings.general import Settings
+from sparkserve.settings.supervision import Supervision
 
 LOCAL = "localhost"
 

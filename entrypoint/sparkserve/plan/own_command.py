@@ -5,13 +5,13 @@ Such a recipe's `args` only describe what the command passes to vLLM, and its `e
 
 from collections.abc import Mapping
 
+from sparkserve.base.entries import Entry
+from sparkserve.base.findings import Finding, error
+from sparkserve.flags.words import Argument
 from sparkserve.plan.arguments import SETTING_OF, Arguments
-from sparkserve.plan.entries import Entry
-from sparkserve.plan.findings import Finding, error
-from sparkserve.plan.flags.words import Argument
-from sparkserve.plan.recipe import Image
 from sparkserve.plan.sizes import SHARE
-from sparkserve.plan.templates import names_in
+from sparkserve.recipes.schema import Image
+from sparkserve.recipes.templates import names_in
 
 _ADDRESS = ("--host", "--port")
 

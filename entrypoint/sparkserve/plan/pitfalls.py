@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sparkserve.base.findings import Finding, error, warning
+from sparkserve.flags.values import suggest
+from sparkserve.flags.words import Argument
 from sparkserve.plan.arguments import Arguments
-from sparkserve.plan.findings import Finding, error, warning
-from sparkserve.plan.flags.values import suggest
-from sparkserve.plan.flags.words import Argument
-from sparkserve.plan.mods import Mod, known_mods
+from sparkserve.recipes.mods import Mod, known_mods
 
 _DEEPSEEK_V4 = r"deepseek.?v4"
 _MINIMAX_M3 = r"minimax.?m3"

@@ -4,30 +4,32 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from sparkserve.plan import environment, sizes
-from sparkserve.plan.access import plan_access
+from sparkserve.base.entries import INHERITED, Entry, is_secret, redact, secrets_of
+from sparkserve.base.findings import Finding, Refusal, error, nearest, warning
+from sparkserve.flags.table import FlagTable, locked_table
+from sparkserve.flags.values import as_text
+from sparkserve.flags.words import SECRET_FLAGS
+from sparkserve.plan import sizes
+from sparkserve.plan.adapt import shipped_recipes, tailor, without_secrets
+from sparkserve.plan.address import plan_access
 from sparkserve.plan.arguments import GENERAL_FLAGS, Arguments
-from sparkserve.plan.catalogue import LoadedRecipe
 from sparkserve.plan.container_options import check_options
-from sparkserve.plan.engines import Engine
-from sparkserve.plan.entries import INHERITED, Entry, is_secret, redact, secrets_of
-from sparkserve.plan.findings import Finding, Refusal, error, nearest, warning
-from sparkserve.plan.flags.table import FlagTable, locked_table
-from sparkserve.plan.flags.words import SECRET_FLAGS
-from sparkserve.plan.foreign.translate import EXECUTOR, ON_NATIVE_EXECUTOR
-from sparkserve.plan.foreign.variables import LAUNCHERS_ENV, is_forwarded, read_eugr_keys
+from sparkserve.plan.image_choice import Engine
 from sparkserve.plan.launch import LOCAL, Launch, Plan
-from sparkserve.plan.mods import Mod, known_mods
 from sparkserve.plan.own_command import own_command
 from sparkserve.plan.pitfalls import advise, check_pitfalls
 from sparkserve.plan.placement import listed_nodes, place
 from sparkserve.plan.request import Request
-from sparkserve.plan.settings import FLAG_SETTINGS, Settings, read_settings, setting_fields
-from sparkserve.plan.supervision import Supervision
-from sparkserve.plan.tailoring import shipped_recipes, tailor, without_secrets
-from sparkserve.plan.templates import as_text, names_in, render
-from sparkserve.plan.tunables import resolve_tunables
-from sparkserve.plan.warmup import check_modules
+from sparkserve.recipes.catalogue import LoadedRecipe
+from sparkserve.recipes.foreign.translate import EXECUTOR, ON_NATIVE_EXECUTOR
+from sparkserve.recipes.foreign.variables import LAUNCHERS_ENV, is_forwarded, read_eugr_keys
+from sparkserve.recipes.mods import Mod, known_mods
+from sparkserve.recipes.settings import resolve_tunables
+from sparkserve.recipes.templates import names_in, render
+from sparkserve.recipes.warmup import check_modules
+from sparkserve.settings import rules
+from sparkserve.settings.general import FLAG_SETTINGS, Settings, read_settings, setting_fields
+from sparkserve.settings.supervision import Supervision
 
 GENERAL_SETTINGS = frozenset((*setting_fields(Settings), *setting_fields(Supervision)))
 KEY_MIDDLEWARE = "sparkserve.container.access.RequireApiKey"
@@ -62,7 +64,7 @@ class _Planner:
         own = request.loaded.recipe.settings if request.loaded else {}
         self.setting_names = GENERAL_SETTINGS | FLAG_SETTINGS.keys() | own.keys()
         entries, inherited, of_eugr = read_eugr_keys(request.entries, request.inherited)
-        self.entries, shadowed = environment.choose_entries(entries, inherited, self.setting_names)
+        self.entries, shadowed = rules.choose_entries(entries, inherited, self.setting_names)
         self.given = {name: entry for name, entry in self.entries.items() if not entry.blank}
         self.settings, bad_settings = read_settings(Settings, self.given)
         self.supervision, bad_supervision = read_settings(Supervision, self.given)
@@ -74,7 +76,7 @@ class _Planner:
         self.user_env = {
             name: entry
             for name, entry in self.entries.items()
-            if name not in self.setting_names and (environment.is_for_engine(entry) or is_forwarded(entry))
+            if name not in self.setting_names and (rules.is_for_engine(entry) or is_forwarded(entry))
         }
 
     def assemble(self, written: LoadedRecipe, table: FlagTable | None) -> Launch:
@@ -151,15 +153,15 @@ class _Planner:
 
     def check_environment(self) -> None:
         merged = self.recipe_env | self.entries
-        arch = environment.ARCH_VARIABLE
-        self.findings += environment.check_not_empty(merged.values(), self.settings.ALLOW_EMPTY_ENV)
-        self.findings += environment.check_arch(merged.get(arch))
-        self.findings += environment.check_shell_only(merged.values())
+        arch = rules.ARCH_VARIABLE
+        self.findings += rules.check_not_empty(merged.values(), self.settings.ALLOW_EMPTY_ENV)
+        self.findings += rules.check_arch(merged.get(arch))
+        self.findings += rules.check_shell_only(merged.values())
         if arch in self.recipe_env:
-            self.findings += environment.check_arch(self.recipe_env[arch])
+            self.findings += rules.check_arch(self.recipe_env[arch])
         of_mods = {name for mod in self.mods for name in mod.env} | self.of_image
         engine_env = (self.recipe_env | self.user_env).values()
-        self.findings += environment.check_engine_variables(engine_env, self.table, of_mods)
+        self.findings += rules.check_engine_variables(engine_env, self.table, of_mods)
         for name, entry in self.user_env.items():
             if (
                 entry.origin == INHERITED
@@ -169,11 +171,11 @@ class _Planner:
                 or not self.request.loaded
             ):
                 continue
-            if not name.startswith(environment.ENGINE_PREFIXES) and any(
+            if not name.startswith(rules.ENGINE_PREFIXES) and any(
                 name in other.settings for other in shipped_recipes()
             ):
                 self.findings.append(self._unused(entry))
-            elif misspelt := environment.check_spelling(entry, self.setting_names, self.table):
+            elif misspelt := rules.check_spelling(entry, self.setting_names, self.table):
                 self.findings.append(misspelt)
 
     def _choose_mods(self, loaded: LoadedRecipe) -> Iterator[Finding]:

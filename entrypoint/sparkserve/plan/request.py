@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkserve.plan.catalogue import STARTER, LoadedRecipe, find_recipe, load_recipe, recipe_name
+from sparkserve.base.entries import Entry
+from sparkserve.base.findings import Finding, Refusal
+from sparkserve.base.paths import working_folder
 from sparkserve.plan.container_options import ContainerOptions
-from sparkserve.plan.engines import Sighting
-from sparkserve.plan.entries import Entry
-from sparkserve.plan.envfile import read_env_file
-from sparkserve.plan.environment import ARCH, ARCH_VARIABLE
-from sparkserve.plan.findings import Finding, Refusal
-from sparkserve.plan.paths import working_folder
+from sparkserve.plan.image_choice import Sighting
+from sparkserve.recipes.catalogue import STARTER, LoadedRecipe, find_recipe, load_recipe, recipe_name
+from sparkserve.settings.envfile import read_env_file
+from sparkserve.settings.rules import ARCH, ARCH_VARIABLE
 
 
 @dataclass(frozen=True)

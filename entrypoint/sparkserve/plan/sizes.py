@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Iterator
 
+from sparkserve.base.findings import Finding, error, warning
 from sparkserve.plan.arguments import Arguments
-from sparkserve.plan.catalogue import LoadedRecipe
-from sparkserve.plan.findings import Finding, error, warning
-from sparkserve.plan.recipe import Recipe
+from sparkserve.recipes.catalogue import LoadedRecipe
+from sparkserve.recipes.schema import Recipe
 
 GIB = 2**30
 SPARK_MEMORY_GIB = 121.69  # MemTotal of a DGX Spark

@@ -8,8 +8,8 @@ from statistics import mean
 from time import perf_counter, process_time
 from typing import Any
 
-from sparkserve.plan.entries import REDACTED, is_secret
-from sparkserve.plan.findings import Finding, error, refuse, warning
+from sparkserve.base.entries import REDACTED, is_secret
+from sparkserve.base.findings import Finding, error, refuse, warning
 from sparkserve.probe.client import Client, connect, user
 from sparkserve.probe.metrics import read_counters
 from sparkserve.probe.progress import Progress

@@ -15,8 +15,8 @@ import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from sparkserve import __version__
-from sparkserve.plan.entries import REDACTED
-from sparkserve.plan.findings import refuse
+from sparkserve.base.entries import REDACTED
+from sparkserve.base.findings import refuse
 from sparkserve.probe.reply import Reply, error_message
 from sparkserve.probe.target import Target
 from sparkserve.probe.text import excerpt

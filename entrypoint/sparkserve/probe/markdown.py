@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sparkserve.container.selftest_result import SelftestResult
-from sparkserve.plan.findings import Finding
+from sparkserve.base.findings import Finding
 from sparkserve.probe.compare import Comparison
 from sparkserve.probe.results import Benchmark, Case, Result
 from sparkserve.probe.smoke import Outcome
 from sparkserve.probe.stack import flatten
 from sparkserve.probe.tally import FLAGS
 from sparkserve.probe.text import excerpt
+from sparkserve.protocol.selftest import SelftestResult
 
 HEADINGS = {
     "ttft_s": "cold TTFT s",

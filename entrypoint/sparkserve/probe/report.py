@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparkserve.container.selftest_result import SelftestResult
-from sparkserve.plan.findings import Finding, has_errors
+from sparkserve.base.findings import Finding, has_errors
 from sparkserve.probe.bench import Settings
 from sparkserve.probe.markdown import (
     benchmark_markdown,
@@ -18,6 +17,7 @@ from sparkserve.probe.markdown import (
 )
 from sparkserve.probe.results import Benchmark
 from sparkserve.probe.smoke import Smoke
+from sparkserve.protocol.selftest import SelftestResult
 
 FULL = Settings(concurrency=(1, 4), workloads=("prose", "code"), preferred_prompt_tokens=(512, 2048, 16384))
 QUICK = Settings(output_tokens=32, runs=2, preferred_prompt_tokens=(256,))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
-from sparkserve.plan.findings import Finding, Refusal, refuse
+from sparkserve.base.findings import Finding, Refusal, refuse
 from sparkserve.probe.text import excerpt
 
 MAX_FILE_BYTES = 16 * 2**20

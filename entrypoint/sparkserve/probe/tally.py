@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sparkserve.plan.findings import Finding, error, warning
+from sparkserve.base.findings import Finding, error, warning
 from sparkserve.probe.results import Case, Failure, Result, summarise
 from sparkserve.probe.text import loop
 from sparkserve.probe.timing import Batch, Figures, Problem, cold_figures, warm_figures

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from sparkserve.plan.findings import refuse
+from sparkserve.base.findings import refuse
 
 _EXAMPLE = "Write it like --url http://127.0.0.1:8000, with or without /v1."
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sparkserve.container.weights.headers import (
+from sparkserve.weights.headers import (
     CheckpointError,
     TensorInfo,
     read_header,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve.container.weights.headers import (
+from sparkserve.weights.headers import (
     CheckpointError,
     TensorInfo,
     read_header,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sparkserve.container.weights.headers import TensorInfo
+from sparkserve.weights.headers import TensorInfo
 from sparkserve_mods.engram_disk.cache import RowCache
 from sparkserve_mods.engram_disk.checkpoint import Table
 from sparkserve_mods.engram_disk.errors import EngramDiskError

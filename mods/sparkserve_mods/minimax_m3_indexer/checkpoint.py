@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from sparkserve.container.weights.headers import read_tensors
+from sparkserve.weights.headers import read_tensors
 
 _INDEXER_TENSOR = re.compile(r"(?P<layer>.*\.self_attn)\.(?P<leaf>index_[qk]_(?:proj|norm)\..+)")
 _PROJECTIONS = ("index_q_proj.weight", "index_k_proj.weight")

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from sparkserve.container.order import ORDER_VARIABLE, Order
-from sparkserve.container.selftest_result import SelftestResult, write_result
-from sparkserve.container.stamp import read_stamp
-from sparkserve.image.files import require_space
-from sparkserve.plan.findings import Finding, Refusal, error, refuse
-from sparkserve.plan.flags.values import size
+from sparkserve.base.files import require_space
+from sparkserve.base.findings import Finding, Refusal, error, refuse
+from sparkserve.base.paths import state_root
+from sparkserve.container.lock_drift import read_stamp
+from sparkserve.flags.values import size
 from sparkserve.plan.launch import flag_value
-from sparkserve.plan.mods import selftest_mod
-from sparkserve.plan.paths import state_root
+from sparkserve.protocol.selftest import SelftestResult, write_result
+from sparkserve.protocol.spec import ORDER_VARIABLE, Order
+from sparkserve.recipes.mods import selftest_mod
 from sparkserve_mods.selftest.checkpoint import random_checkpoint
 from sparkserve_mods.selftest.configs import Config, shallow_config, tiny_config
 from sparkserve_mods.selftest.drafter import Draft

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from sparkserve.container.selftest_result import Check
+from sparkserve.protocol.selftest import Check
 from sparkserve_mods.selftest.checkpoint import Checkpoint
 from sparkserve_mods.selftest.drafter import Draft, DrafterOracle
 from sparkserve_mods.selftest.oracle import fp8_rounding, load_target, logprobs, planted_mistake
@@ -52,7 +52,8 @@ def _judge_drafts(
         return both
 
     compute = partial(oracle.logprobs, tokens, inside)
-    return _compare("the drafter's logits", served, compute, rounding, partial(planted_mistake, oracle.model, 0))
+    mistake = partial(planted_mistake, oracle.model, 0)
+    return _compare("the drafter's logits", served, compute, rounding, mistake)
 
 
 def _compare(

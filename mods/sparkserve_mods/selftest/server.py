@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve.container.order import ORDER_VARIABLE, Order
-from sparkserve.container.supervisor.state import State, read_state
-from sparkserve.plan.findings import Refusal, refuse
+from sparkserve.base.findings import Refusal, refuse
 from sparkserve.plan.launch import flag_value, with_flag
+from sparkserve.protocol.spec import ORDER_VARIABLE, Order
+from sparkserve.protocol.state import State, read_state
 
 _LOOPBACK = "127.0.0.1"
 _ABOUT_THE_REAL_SERVER = ("--revision", "--ssl-keyfile", "--ssl-certfile")

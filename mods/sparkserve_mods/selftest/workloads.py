@@ -10,7 +10,7 @@ from typing import Any
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from sparkserve.plan.findings import refuse
+from sparkserve.base.findings import refuse
 
 RECORDED_REQUEST = "selftest-drafts"
 DRAFTS_VARIABLE = "SPARKSERVE_SELFTEST_DRAFTS"

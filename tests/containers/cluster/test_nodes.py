@@ -8,8 +8,8 @@ from tests.support.images import docker, image_name
 from tests.support.real_nodes import rig_of_nodes
 
 COPY_IMAGE = """
-from sparkserve.host.cluster.delivery import Delivery, deliver
-from sparkserve.host.cluster.images import Image
+from sparkserve.host.cluster.sync.copy import Delivery, deliver
+from sparkserve.host.cluster.sync.image import Image
 from sparkserve.host.cluster.ssh import Node
 deliver([Delivery(Node.parse({address!r}), Image.here({tag!r}), [])], print)
 """

@@ -10,7 +10,7 @@ import pytest
 import requests
 import yaml
 
-from sparkserve.container.supervisor.state import read_state
+from sparkserve.protocol.state import read_state
 from tests.support import scripted_engine
 from tests.support.images import docker, file_hashes
 from tests.support.serving import free_port

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.engram_disk import evict, page_cache_bytes
-from sparkserve.container.weights.headers import read_tensors
+from sparkserve.weights.headers import read_tensors
 from sparkserve_mods.engram_disk.errors import EngramDiskError
 from tests.support import tiny_engram as tiny
 from tests.support.big_models import as_rank, configure, load, mods, same_bits

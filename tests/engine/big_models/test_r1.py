@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from sparkserve.plan.catalogue import find_recipe, load_recipe
+from sparkserve.recipes.catalogue import find_recipe, load_recipe
 from tests.support.big_models import as_rank, attention_builders, configure
 from tests.support.quantized_configs import FP4_WITHOUT_METHOD
 from tests.support.simulated_spark import recipe_argv

@@ -5,8 +5,8 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sparkserve.plan.catalogue import find_recipe, load_recipe
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
+from sparkserve.recipes.catalogue import find_recipe, load_recipe
 
 # The second prompt fills more than one block of the cache.
 PROMPTS = ["The capital of France is", "Rivers run down to the sea, and the sea is never full. " * 12 + "Why"]

@@ -8,7 +8,7 @@ import requests
 import torch
 import yaml
 
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
 from tests.support.deepseek_configs import MODS, RECIPES
 from tests.support.deepseek_oracle import TOLERANCE, errors, load_oracle, random_prompts, served_logprobs
 from tests.support.serving import native_server

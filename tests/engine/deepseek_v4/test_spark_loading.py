@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import DeepseekV4Config
 
-from sparkserve.plan.catalogue import find_recipe, load_recipe
+from sparkserve.recipes.catalogue import find_recipe, load_recipe
 from tests.support.deepseek_configs import RECIPES, native_config, real_config
 from tests.support.deepseek_headers import LAYOUTS
 from tests.support.simulated_spark import recipe_argv

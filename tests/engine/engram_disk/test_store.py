@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.engram_disk import evict, page_cache_bytes
-from sparkserve.container.weights.headers import TensorInfo
+from sparkserve.weights.headers import TensorInfo
 from sparkserve_mods.engram_disk import aio
 from sparkserve_mods.engram_disk.cache import RowCache
 from sparkserve_mods.engram_disk.checkpoint import Table

@@ -11,11 +11,11 @@ from unittest.mock import patch
 
 import pytest
 
-from sparkserve.plan.catalogue import catalogue, load_recipe
-from sparkserve.plan.flags import extract
-from sparkserve.plan.flags.layer import from_words
-from sparkserve.plan.flags.table import TABLE_FILE, locked_table
-from sparkserve.plan.flags.words import matches
+from sparkserve.flags import extract
+from sparkserve.flags.layer import from_words
+from sparkserve.flags.table import TABLE_FILE, locked_table
+from sparkserve.flags.words import matches
+from sparkserve.recipes.catalogue import catalogue, load_recipe
 from tests.support.planning import plan
 
 GOOD = {

@@ -1,7 +1,7 @@
 """smoke and bench against the real engine."""
 
-from sparkserve.plan.catalogue import catalogue, load_recipe
 from sparkserve.probe.smoke import CHECKS
+from sparkserve.recipes.catalogue import catalogue, load_recipe
 from tests.support.serving import Cli
 
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from sparkserve.container.weights.ensure import ensure_weights
-from sparkserve.container.weights.preflight import check_checkpoint
-from sparkserve.container.weights.source import Weights
+from sparkserve.weights.ensure import ensure_weights
+from sparkserve.weights.preflight import check_checkpoint
+from sparkserve.weights.source import Weights
 from tests.support.checkpoints import FIRST, SECOND, checkpoint_files, write_checkpoint
 from tests.support.mock_hub import REPO, MockHub
 from tests.support.quantized_configs import FP4_WITHOUT_METHOD

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.plan.mods import Mod, known_mods
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
+from sparkserve.recipes.mods import Mod, known_mods
 from sparkserve_mods import activation
 
 

@@ -4,7 +4,7 @@ from pkgutil import resolve_name
 
 import pytest
 
-from sparkserve.plan.mods import known_mods
+from sparkserve.recipes.mods import known_mods
 
 TABLE = "layers.1.engram.embed"
 ENGRAM = {"engram_layer_ids": [1], "engram_num_embeddings": [10], "engram_head_dim": 64}

@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import pytest
 
+from sparkserve.base.paths import project_root
 from sparkserve.cli.main import main
-from sparkserve.plan.paths import project_root
 
 M3, M3_EAGLE, V41 = "minimax-m3-2x", "minimax-m3-eagle3-2x", "deepseek-v4.1-flash-4x"
 

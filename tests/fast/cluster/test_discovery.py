@@ -1,8 +1,8 @@
 import pytest
 
+from sparkserve.base.findings import Refusal
 from sparkserve.host.cluster.discovery import Neighbour, parse_neighbours
-from sparkserve.host.cluster.envedit import EnvFile
-from sparkserve.plan.findings import Refusal
+from sparkserve.settings.envedit import EnvFile
 
 
 def test_neighbours_come_from_the_table_and_the_answers_of_the_rdma_links_only():

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from sparkserve.base.findings import Refusal
 from sparkserve.host.doctor.checkup import before_start, full_checkup
 from sparkserve.host.doctor.drop_caches import drop_caches
 from sparkserve.host.doctor.judge import Needs
 from sparkserve.host.launcher import needs_of
-from sparkserve.plan.findings import Refusal
 from tests.support.planning import plan
 
 IDLE_SPARK = (Path(__file__).parents[2] / "data" / "doctor" / "spark.txt").read_text()

@@ -2,10 +2,10 @@ from functools import partial
 
 import pytest
 
-from sparkserve.image.check import allowed_clashes, check_lock
-from sparkserve.image.lockfile import load_lock
-from sparkserve.image.sources import PipSettings, Sources
-from sparkserve.plan.findings import Refusal
+from sparkserve.base.findings import Refusal
+from sparkserve.lock.check import allowed_clashes, check_lock
+from sparkserve.lock.indexes import PipSettings, Sources
+from sparkserve.lock.lockfile import load_lock
 from tests.support.wheels import make_wheel, write_lock
 
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from sparkserve.base.paths import project_root
 from sparkserve.container.compile_jobs import JOBS_BESIDE_WEIGHTS, compile_jobs
 from sparkserve.container.warmup import warm_up
-from sparkserve.plan.paths import project_root
 
 GIB = 2**30
 

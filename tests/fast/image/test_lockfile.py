@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from sparkserve.container.stamp import locked_versions
-from sparkserve.image.lockfile import MAX_LOCK_BYTES, load_lock, parse_lock, render_lock
-from sparkserve.image.sources import is_wheel_of
-from sparkserve.image.targets import TARGETS, running_target
-from sparkserve.plan.findings import Refusal
-from sparkserve.plan.paths import project_root
+from sparkserve.base.findings import Refusal
+from sparkserve.base.paths import project_root
+from sparkserve.container.lock_drift import locked_versions
+from sparkserve.lock.indexes import is_wheel_of
+from sparkserve.lock.lockfile import MAX_LOCK_BYTES, load_lock, parse_lock, render_lock
+from sparkserve.lock.targets import TARGETS, running_target
 
 OURS = project_root() / "wheels.lock"
 HASH = "ab" * 32

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from sparkserve.container.order import Order
-from sparkserve.plan.catalogue import catalogue, load_recipe
-from sparkserve.plan.warmup import ATTENTION, MODULES
+from sparkserve.protocol.spec import Order
+from sparkserve.recipes.catalogue import catalogue, load_recipe
+from sparkserve.recipes.warmup import ATTENTION, MODULES
 from tests.support.planning import plan
 
 # That entrypoint refuses any other field of a recipe, and any other mod.

@@ -2,33 +2,33 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.container import caches, stamp, warmup
+from sparkserve.base.findings import Refusal
+from sparkserve.container import caches, lock_drift, warmup
 from sparkserve.image.finish import write_stamp
-from sparkserve.plan.findings import Refusal
 
 
 def test_the_stamp_is_read_as_written(tmp_path):
     write_stamp(tmp_path, "abc-def", "abc")
-    assert stamp.read_stamp(tmp_path) == stamp.Stamp("abc-def", "abc")
-    assert stamp.read_stamp(tmp_path / "elsewhere") is stamp.UNSTAMPED
+    assert lock_drift.read_stamp(tmp_path) == lock_drift.Stamp("abc-def", "abc")
+    assert lock_drift.read_stamp(tmp_path / "elsewhere") is lock_drift.UNSTAMPED
 
 
 def test_a_stamp_of_another_format_is_refused(tmp_path):
     write_stamp(tmp_path, "", "").write_text('{"format": 2}')
     with pytest.raises(Refusal, match="format 2"):
-        stamp.read_stamp(tmp_path)
+        lock_drift.read_stamp(tmp_path)
 
 
 def test_moved_lost_and_added_packages_are_named(tmp_path):
     for name in ("Py_YAML-6.0.0", "torch-2.15.0", "b12x-1.5.1", "sparkserve_mods-0.1.0"):
         (tmp_path / f"{name}.dist-info").mkdir()
     locked = {"py-yaml": "6.0", "torch": "2.14.0", "vllm": "0.35.0"}
-    installed = stamp.installed_versions([str(tmp_path), str(tmp_path / "absent")])
-    drift, extra = stamp.compare_versions(locked, installed, strict=True)
+    installed = lock_drift.installed_versions([str(tmp_path), str(tmp_path / "absent")])
+    drift, extra = lock_drift.compare_versions(locked, installed, strict=True)
     assert (drift.level, extra.level) == ("error", "warning")
     assert drift.message.endswith(": torch is 2.15.0 instead of 2.14.0, vllm is missing instead of 0.35.0")
     assert extra.message.endswith(": b12x 1.5.1")
-    assert stamp.compare_versions(locked, installed, strict=False)[0].level == "warning"
+    assert lock_drift.compare_versions(locked, installed, strict=False)[0].level == "warning"
 
 
 def test_caches_go_under_the_key_unless_the_user_chose_a_place(tmp_path):

@@ -3,8 +3,8 @@ import zipfile
 
 import pytest
 
+from sparkserve.base.findings import Refusal
 from sparkserve.image.transfer import export_wheels, import_archive
-from sparkserve.plan.findings import Refusal
 from tests.support.wheels import flip_byte, make_wheel
 
 

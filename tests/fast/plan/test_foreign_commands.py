@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from sparkserve.plan.findings import Refusal
-from sparkserve.plan.foreign.braces import fill_as_eugr, fill_as_sparkrun
-from sparkserve.plan.foreign.shell import statements
+from sparkserve.base.findings import Refusal
+from sparkserve.recipes.foreign.braces import fill_as_eugr, fill_as_sparkrun
+from sparkserve.recipes.foreign.shell import statements
 from tests.support.foreign import eugr, flags
 from tests.support.planning import codes, only, plan
 

@@ -5,11 +5,12 @@ import json
 import pytest
 import yaml
 
+from sparkserve.base.findings import Refusal
 from sparkserve.cli.main import main
-from sparkserve.container.order import Order
-from sparkserve.container.prepare import pinned, weights_of
+from sparkserve.container.prepare import pinned
 from sparkserve.host import launcher
-from sparkserve.plan.findings import Refusal
+from sparkserve.protocol.spec import Order
+from sparkserve.weights.needs import weights_of
 from tests.support.foreign import USUAL, eugr, flags, run
 from tests.support.mock_hub import REPO, MockHub
 from tests.support.planning import codes, only, plan

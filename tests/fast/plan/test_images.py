@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from sparkserve.base.paths import PACKAGE, project_root
+from sparkserve.flags.table import TABLE_FILE
 from sparkserve.host.layer_wheels import ENTRYPOINT_NEEDS
 from sparkserve.host.mounts import model_folder, mounts
-from sparkserve.plan.engines import Engine, engine_file
-from sparkserve.plan.flags.table import TABLE_FILE
-from sparkserve.plan.overview import catalogue_table
-from sparkserve.plan.paths import PACKAGE, project_root
-from sparkserve.plan.recipe import Image, Recipe
+from sparkserve.plan.image_choice import Engine, engine_file
+from sparkserve.recipes.listing import catalogue_table
+from sparkserve.recipes.schema import Image, Recipe
 from tests.support.foreign import eugr, flags, run
 from tests.support.planning import codes, only, plan
 
@@ -181,7 +181,8 @@ def test_a_misspelt_warmup_is_refused_before_the_download(tmp_path):
 
 def test_the_layer_has_every_library_that_the_entrypoint_imports():
     imported = set()
-    for file in (*PACKAGE.glob("plan/**/*.py"), *PACKAGE.glob("container/**/*.py")):
+    packages = ("base", "flags", "settings", "recipes", "plan", "weights", "protocol", "container")
+    for file in (file for package in packages for file in PACKAGE.glob(f"{package}/**/*.py")):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = (
@@ -189,6 +190,7 @@ def test_the_layer_has_every_library_that_the_entrypoint_imports():
                 )
                 imported |= {name.partition(".")[0] for name in names}
     libraries = imported - sys.stdlib_module_names - {"sparkserve", "vllm", "torch", "flashinfer"}
+    libraries.remove("rich")  # for a terminal, which the entrypoint's progress never goes to
     packages = {"yaml": "pyyaml", "dotenv": "python-dotenv"}
     assert {packages.get(name, name.replace("_", "-")) for name in libraries} == set(ENTRYPOINT_NEEDS)
 

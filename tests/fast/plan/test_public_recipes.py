@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.plan.catalogue import load_recipe
-from sparkserve.plan.flags.layer import from_words
-from sparkserve.plan.flags.table import locked_table
-from sparkserve.plan.foreign.convert import convert
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
+from sparkserve.flags.layer import from_words
+from sparkserve.flags.table import locked_table
+from sparkserve.plan.convert import convert
+from sparkserve.recipes.catalogue import load_recipe
 from tests.support.planning import plan
 
 PUBLIC = project_root().parent / "shared/recipes"

@@ -4,10 +4,10 @@ import jsonschema
 import pytest
 import yaml
 
-from sparkserve.plan.catalogue import catalogue
-from sparkserve.plan.paths import project_root
-from sparkserve.plan.recipe import json_schema
-from sparkserve.plan.templates import literal, render
+from sparkserve.base.paths import project_root
+from sparkserve.recipes.catalogue import catalogue
+from sparkserve.recipes.schema import json_schema
+from sparkserve.recipes.templates import literal, render
 from tests.support.planning import codes, command, only, plan
 
 HEAD = "format: 1\nmodel: {repo: a/b}\n"

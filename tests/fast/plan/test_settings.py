@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from sparkserve.plan.envfile import parse_env
+from sparkserve.settings.envfile import parse_env
 from tests.support.planning import ARCH, codes, command, only, plan
 
 SECRET = "s3cret-t0ken-value"

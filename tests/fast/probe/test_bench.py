@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
+from sparkserve.base.findings import Refusal
 from sparkserve.cli.main import main
-from sparkserve.plan.findings import Refusal
 from sparkserve.probe.target import server_url
 from sparkserve.probe.workloads import WORKLOADS
 from tests.support.scripted_server import TEMPLATE_TOKENS, scripted_server

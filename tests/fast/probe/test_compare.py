@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from sparkserve.plan.findings import Refusal
+from sparkserve.base.findings import Refusal
 from sparkserve.probe.compare import Difference, compare
 from sparkserve.probe.markdown import benchmark_markdown, comparison_markdown
 from sparkserve.probe.plot import plot

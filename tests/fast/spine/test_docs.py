@@ -6,7 +6,7 @@ import pytest
 
 from sparkserve.cli.main import COMMANDS
 from sparkserve.plan.planner import GENERAL_SETTINGS
-from sparkserve.plan.settings import FLAG_SETTINGS
+from sparkserve.settings.general import FLAG_SETTINGS
 from tests.support import planning
 from tests.support.serving import ROOT
 

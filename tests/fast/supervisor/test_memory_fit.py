@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from sparkserve.base.findings import Refusal
 from sparkserve.container.footprint import node_weights
-from sparkserve.container.order import Order
 from sparkserve.container.supervisor import admission, memory
 from sparkserve.container.supervisor.admission import GIB, Supply, admit, judge
 from sparkserve.container.supervisor.job import Job
-from sparkserve.plan.findings import Refusal
 from sparkserve.plan.launch import flag_value
-from sparkserve.plan.supervision import Supervision
+from sparkserve.protocol.spec import Order
+from sparkserve.settings.supervision import Supervision
 from tests.support import planning
 from tests.support.checkpoints import safetensors_bytes
 

@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from sparkserve.container.supervisor.state import STATE_FILE, State, describe, health_check, read_state
+from sparkserve.base.findings import Refusal, error
 from sparkserve.container.supervisor.store import BootLog, lock_folder, write_state
-from sparkserve.plan.findings import Refusal, error
+from sparkserve.protocol.state import STATE_FILE, State, describe, health_check, read_state
 
 
 def test_a_state_is_healthy_only_while_its_supervisor_lives(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from sparkserve.container.supervisor.hang import Silence, judge
 from sparkserve.container.supervisor.memory import MemoryGuard
-from sparkserve.plan.supervision import Supervision
+from sparkserve.settings.supervision import Supervision
 
 
 def trips(readings, **settings):

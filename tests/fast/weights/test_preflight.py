@@ -4,9 +4,9 @@ import shlex
 
 import pytest
 
-from sparkserve.container.weights.headers import INDEX_NAME, CheckpointError, read_header, read_tensors
-from sparkserve.container.weights.preflight import check_checkpoint
-from sparkserve.plan.mods import Mod, known_mods
+from sparkserve.recipes.mods import Mod, known_mods
+from sparkserve.weights.headers import INDEX_NAME, CheckpointError, read_header, read_tensors
+from sparkserve.weights.preflight import check_checkpoint
 from tests.support.checkpoints import FIRST, SECOND, safetensors_bytes, write_checkpoint
 from tests.support.quantized_configs import FP4_WITHOUT_METHOD
 

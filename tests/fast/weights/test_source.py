@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.container.weights import progress
-from sparkserve.container.weights.files import absent_shards
-from sparkserve.container.weights.source import Weights, hub_cache, hub_token
-from sparkserve.plan.findings import Refusal
+from sparkserve.base import console
+from sparkserve.base.findings import Refusal
+from sparkserve.weights.files import absent_shards
+from sparkserve.weights.source import Weights, hub_cache, hub_token
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,9 @@ def test_shards_may_count_from_zero():
 
 
 def test_progress_comes_as_plain_lines(monkeypatch):
-    monkeypatch.setattr(progress, "_FIRST_INTERVAL", 0.01)
+    monkeypatch.setattr(console, "_FIRST_INTERVAL", 0.01)
     lines, seen = [], threading.Event()
-    meter = progress.Progress("Downloading a/b", 2**30, lambda line: (lines.append(line), seen.set()))
+    meter = console.Progress("Downloading a/b", 2**30, lambda line: (lines.append(line), seen.set()))
     meter.advance(2**28)
     assert meter.run(seen.wait, [30]) == [True]
     assert re.fullmatch(r"Downloading a/b: 25% of 1.0 GiB, [\d.]+ \w+/s, \d+:\d\d:\d\d left", lines[0])

@@ -4,8 +4,8 @@ import os
 import socket
 from dataclasses import replace
 
-from sparkserve.host.cluster.checkup import check_nodes
-from sparkserve.host.cluster.images import Image
+from sparkserve.host.cluster.preflight import check_nodes
+from sparkserve.host.cluster.sync.image import Image
 from tests.support.scripted_nodes import write_program
 from tests.support.serving import free_port
 from tests.support.sparks import Spark, looped, switched

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.host.cluster.roster import Member, Roster, read_roster, write_roster
+from sparkserve.host.cluster.members import Member, Roster, read_roster, write_roster
 from tests.support.serving import Cli
 from tests.support.sparks import switched
 from tests.support.supervised import Supervised, eventually, unused_port

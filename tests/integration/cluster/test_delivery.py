@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from sparkserve.container.prepare import weights_of
-from sparkserve.container.weights.ensure import ensure_weights
-from sparkserve.container.weights.manifest import FileEntry
-from sparkserve.host.cluster.delivery import Delivery, deliver
-from sparkserve.host.cluster.parcels import flag_file_copies, parcels_for
+from sparkserve.base.findings import Refusal
 from sparkserve.host.cluster.ssh import Node
-from sparkserve.host.cluster.stock import take_stock
+from sparkserve.host.cluster.sync.copy import Delivery, deliver
+from sparkserve.host.cluster.sync.files import flag_file_copies, parcels_for
+from sparkserve.host.cluster.sync.remote import take_stock
 from sparkserve.host.compose import Site
-from sparkserve.plan.findings import Refusal
+from sparkserve.weights.ensure import ensure_weights
+from sparkserve.weights.manifest import FileEntry
+from sparkserve.weights.needs import weights_of
 from tests.support.checkpoints import FIRST, checkpoint_files, write_checkpoint
 from tests.support.mock_hub import MockHub
 from tests.support.sparks import switched

@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from sparkserve.host.cluster.roster import Member, Roster, read_roster, write_roster
+from sparkserve.host.cluster.members import Member, Roster, read_roster, write_roster
 from tests.support.checkpoints import write_checkpoint
 from tests.support.serving import Cli, free_port
 from tests.support.sparks import RENAMED_PORTS, Spark

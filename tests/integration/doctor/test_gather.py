@@ -10,8 +10,8 @@ import sys
 import psutil
 import pytest
 
+from sparkserve.base.findings import Refusal
 from sparkserve.host.doctor.gather import gather, shell_runner
-from sparkserve.plan.findings import Refusal
 
 NVIDIA_SMI = """case "$*" in
 *clocks.sm*) echo '702, 14.20, 96' ;;

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from sparkserve.base.findings import Refusal
 from sparkserve.container.driver import check_driver, own_gpu_memory
-from sparkserve.plan.findings import Refusal
 from tests.support.scripted_driver import GIB, libcuda, set_free
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

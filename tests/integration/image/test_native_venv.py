@@ -2,10 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparkserve.container.stamp import read_stamp
+from sparkserve.container.lock_drift import read_stamp
 from tests.support.wheels import make_wheel, write_lock
 
-ENSURE = "import pathlib, sparkserve.image.native as n; print(n.ensure_engine_venv(pathlib.Path('x.lock')))"
+ENSURE = "import pathlib, sparkserve.image.venv as n; print(n.ensure_engine_venv(pathlib.Path('x.lock')))"
 
 
 def ensure(commands, callers=1):

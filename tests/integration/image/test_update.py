@@ -1,7 +1,7 @@
 import random
 
-from sparkserve.image.lockfile import load_lock
-from sparkserve.image.targets import TARGETS
+from sparkserve.lock.lockfile import load_lock
+from sparkserve.lock.targets import TARGETS
 from tests.support.wheels import make_wheel, write_lock
 
 UPDATE = ("lock", "update", "--lock", "wheels.lock")

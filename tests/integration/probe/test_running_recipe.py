@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from sparkserve.cli.main import main
-from sparkserve.container.record import Record, write_record
-from sparkserve.container.supervisor.state import LOCK_FILE, STATE_FILE, State
-from sparkserve.plan.recipe import Recipe
 from sparkserve.probe.results import load
+from sparkserve.protocol.record import Record, write_record
+from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State
+from sparkserve.recipes.schema import Recipe
 from tests.support.scripted_server import scripted_server
 
 KEY = "key-from-the-env-file"

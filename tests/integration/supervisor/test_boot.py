@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from sparkserve.container.diagnosis.explain import explain
-from sparkserve.container.supervisor.state import first_failure_log
+from sparkserve.protocol.state import first_failure_log
 from tests.support.page_cache import need_a_disk, resident_share
 
 NO_ROOM = "ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`."
@@ -17,7 +17,7 @@ NCCL_RACE = "RuntimeError: NCCL error: unhandled system error (run with NCCL_DEB
 
 
 def health_check(node):
-    command = [sys.executable, "-m", "sparkserve.container.supervisor.state", node.state_dir]
+    command = [sys.executable, "-m", "sparkserve.protocol.state", node.state_dir]
     return subprocess.run(command, capture_output=True, text=True)
 
 

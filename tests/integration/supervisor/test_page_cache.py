@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from sparkserve.container.weights.pagecache import release_pages
+from sparkserve.weights.pagecache import release_pages
 from tests.support.page_cache import need_a_disk, resident_share
 
 EAGER = "from sparkserve.container.supervisor import page_cache\n"

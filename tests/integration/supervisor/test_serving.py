@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from sparkserve.container.supervisor.state import STATE_FILE, boot_logs, first_failure_log
 from sparkserve.container.supervisor.store import KEPT_LOGS
+from sparkserve.protocol.state import STATE_FILE, boot_logs, first_failure_log
 
 
 def last_failure(node):

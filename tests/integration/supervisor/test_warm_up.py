@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkserve.container.supervisor.state import describe
+from sparkserve.protocol.state import describe
 
 LIMITS = (6, 4096)
 

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from sparkserve.container.weights import cache as cache_module
-from sparkserve.container.weights import hub as hub_module
-from sparkserve.container.weights.cache import RepoCache, snapshot_manifest
-from sparkserve.container.weights.ensure import cached_snapshot, ensure_weights
-from sparkserve.container.weights.manifest import FileEntry
-from sparkserve.container.weights.source import Weights, hub_cache
-from sparkserve.plan.findings import Refusal
+from sparkserve.base.findings import Refusal
+from sparkserve.weights import cache as cache_module
+from sparkserve.weights import hub as hub_module
+from sparkserve.weights.cache import RepoCache, snapshot_manifest
+from sparkserve.weights.ensure import cached_snapshot, ensure_weights
+from sparkserve.weights.manifest import FileEntry
+from sparkserve.weights.source import Weights, hub_cache
 from tests.support.checkpoints import FIRST, SECOND, checkpoint_files, safetensors_bytes
 from tests.support.mock_hub import REPO
 
@@ -138,7 +138,7 @@ def test_a_bad_shard_is_fatal_and_repaired_alone(hub, env, cached, damage, words
 
 def test_a_rehash_finds_decay_that_leaves_no_trace(hub, env, cached, monkeypatch):
     for module in ("verify", "fetch"):
-        monkeypatch.setattr(f"sparkserve.container.weights.{module}.stamp", lambda entry, _: entry.digest)
+        monkeypatch.setattr(f"sparkserve.weights.{module}.stamp", lambda entry, _: entry.digest)
     ensure_weights(MODEL, env)
     flip_last_byte(cached.folder / FIRST)
     assert ensure_weights(MODEL, env) == cached

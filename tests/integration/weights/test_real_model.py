@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from sparkserve.container.weights.ensure import ensure_weights
-from sparkserve.container.weights.pagecache import release_pages
-from sparkserve.container.weights.preflight import check_checkpoint
-from sparkserve.container.weights.source import Weights
-from sparkserve.plan.findings import Refusal
+from sparkserve.base.findings import Refusal
+from sparkserve.weights.ensure import ensure_weights
+from sparkserve.weights.pagecache import release_pages
+from sparkserve.weights.preflight import check_checkpoint
+from sparkserve.weights.source import Weights
 from tests.support.page_cache import need_a_disk, resident_share
 
 SMOL = Weights("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")

@@ -9,15 +9,15 @@ import time
 
 import pytest
 
-from sparkserve.container.stamp import installed_versions
-from sparkserve.image.files import link_or_copy
-from sparkserve.image.lockfile import load_lock
-from sparkserve.image.sources import PipSettings, sources_for
+from sparkserve.base.files import link_or_copy
+from sparkserve.base.paths import project_root
+from sparkserve.container.lock_drift import installed_versions
 from sparkserve.image.steps.bytecode import compile_folders
-from sparkserve.image.targets import GLIBC_MINOR, Target, running_target
-from sparkserve.image.uv import run_uv
-from sparkserve.image.wheelhouse import default_wheelhouse, fetch
-from sparkserve.plan.paths import project_root
+from sparkserve.lock.indexes import PipSettings, sources_for
+from sparkserve.lock.lockfile import load_lock
+from sparkserve.lock.targets import GLIBC_MINOR, Target, running_target
+from sparkserve.lock.uv import run_uv
+from sparkserve.lock.wheelhouse import default_wheelhouse, fetch
 
 LOCK = project_root() / "wheels.lock"
 ELF_AARCH64 = (183).to_bytes(2, "little")

@@ -4,12 +4,12 @@ import re
 import subprocess
 import sys
 
-from sparkserve.image.check import allowed_clashes, check_lock
-from sparkserve.image.lockfile import load_lock, render_lock
-from sparkserve.image.sources import sources_for
-from sparkserve.image.targets import TARGETS
-from sparkserve.image.update import resolve_pins
-from sparkserve.plan.paths import project_root
+from sparkserve.base.paths import project_root
+from sparkserve.lock.check import allowed_clashes, check_lock
+from sparkserve.lock.indexes import sources_for
+from sparkserve.lock.lockfile import load_lock, render_lock
+from sparkserve.lock.targets import TARGETS
+from sparkserve.lock.update import resolve_pins
 
 LOCK = project_root() / "wheels.lock"
 

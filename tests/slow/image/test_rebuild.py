@@ -5,7 +5,7 @@ import shutil
 from sparkserve.image import build
 from sparkserve.image.build import BuildOptions, build_image
 from sparkserve.image.verify import verify
-from sparkserve.image.wheelhouse import default_wheelhouse
+from sparkserve.lock.wheelhouse import default_wheelhouse
 from tests.support.images import docker, file_hashes, image_name, local_base, run_in
 from tests.support.stand_in_cuda import stand_in_cuda
 

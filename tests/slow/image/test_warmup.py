@@ -12,7 +12,7 @@ import pytest
 
 from sparkserve.container.caches import cache_variables
 from sparkserve.container.warmup import warm_up
-from sparkserve.plan.warmup import MODULES
+from sparkserve.recipes.warmup import MODULES
 from tests.support.stand_in_cuda import stand_in_cuda
 
 pytestmark = pytest.mark.skipif(not find_spec("flashinfer"), reason="needs the engine's wheels")

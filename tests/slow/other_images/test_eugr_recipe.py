@@ -2,8 +2,8 @@
 
 import requests
 
-from sparkserve.container.supervisor.state import read_state
 from sparkserve.image.build import engine_image
+from sparkserve.protocol.state import read_state
 from tests.support.images import docker
 from tests.support.serving import BOOT_PATIENCE, DEMO_MODEL, assert_chats
 from tests.support.supervised import eventually

@@ -13,7 +13,7 @@ from tests.support.serving import Cli, assert_chats, free_port, listens
 @pytest.fixture
 def clone(tmp_path):
     source = copy_checkout(tmp_path / "source")
-    author = ("-c", "user.name=sparkserve", "-c", "user.email=sparkserve@localhost")
+    author = ("-c", "user.name=sparkserve", "-c", "user.email=sparkservelocalhost")
     for words in (("init", "--quiet"), ("add", "."), (*author, "commit", "--quiet", "--message=Copy")):
         subprocess.run(["git", *words], cwd=source, check=True)
     return source

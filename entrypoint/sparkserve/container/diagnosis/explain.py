@@ -5,8 +5,8 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from sparkserve.base.findings import Finding, error
 from sparkserve.container.diagnosis.signatures import Need, Signature, signatures
-from sparkserve.plan.findings import Finding, error
 
 OWN_PREFIX = "[sparkserve] "
 """Starts each line that the supervisor adds to a log."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import Literal
 
-from sparkserve.plan.findings import Finding, Level
+from sparkserve.base.findings import Finding, Level
 
 Need = Literal["gpu", "cluster"]
 

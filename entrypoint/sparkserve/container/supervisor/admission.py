@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.container.driver import own_gpu_memory
 from sparkserve.container.supervisor.job import Job, Progress
 from sparkserve.container.supervisor.memory import host_memory
-from sparkserve.plan.findings import Finding, Refusal, error, warning
-from sparkserve.plan.flags.values import size
+from sparkserve.flags.values import size
 from sparkserve.plan.launch import flag_value, with_flag
 
 WEIGHTS_BYTES = "SPARKSERVE_WEIGHTS_BYTES"

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from sparkserve.base.findings import Finding, error, refuse
 from sparkserve.container.caches import watch_downloads
 from sparkserve.container.diagnosis.explain import Cause, Diagnoser
 from sparkserve.container.diagnosis.signatures import Need, known_finding
@@ -22,8 +23,7 @@ from sparkserve.container.supervisor.page_cache import PageCache
 from sparkserve.container.supervisor.probe import Probe
 from sparkserve.container.supervisor.processes import Family
 from sparkserve.container.supervisor.rehearsal import Rehearsal
-from sparkserve.container.supervisor.state import PHASES, duration
-from sparkserve.plan.findings import Finding, error, refuse
+from sparkserve.protocol.state import PHASES, duration
 
 _WEIGHTS_VARIABLES = ("SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS")
 """A job's `prepare` names the folders that the engine will load in these."""

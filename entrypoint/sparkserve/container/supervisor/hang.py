@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from sparkserve.container.supervisor.state import duration
-from sparkserve.plan.findings import Finding, error
+from sparkserve.base.findings import Finding, error
+from sparkserve.protocol.state import duration
 
 # An engine that steps or compiles but moves no token gets this many times HANG_TIMEOUT.
 BUSY_ALLOWANCE = 6

@@ -5,14 +5,14 @@ import uuid
 from dataclasses import replace
 from typing import NoReturn
 
+from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.container.supervisor.boot import Boot
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.link import HeadLink, Order, Report, beat
 from sparkserve.container.supervisor.preparation import Preparation
 from sparkserve.container.supervisor.rank import Rank, StopSignals
-from sparkserve.container.supervisor.state import duration
-from sparkserve.plan.findings import Finding, Refusal, error
+from sparkserve.protocol.state import duration
 
 BOOT_RETRIES = 2
 _MAX_DELAY = 300.0

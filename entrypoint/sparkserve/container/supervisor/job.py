@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sparkserve.base.findings import Finding
 from sparkserve.container.supervisor.shapes import Limits
-from sparkserve.plan.findings import Finding
-from sparkserve.plan.supervision import Supervision
+from sparkserve.settings.supervision import Supervision
 
 Progress = Callable[[str | Finding], None]
 """Shows a line of progress, or records a warning."""

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from sparkserve.base.findings import Finding, warning
 from sparkserve.container.diagnosis.explain import OWN_PREFIX
-from sparkserve.container.supervisor.state import PHASES, State, Status, duration
 from sparkserve.container.supervisor.store import BootLog, write_state
-from sparkserve.plan.findings import Finding, warning
+from sparkserve.protocol.state import PHASES, State, Status, duration
 
 _STDOUT = 1
 _MAX_FINDINGS = 20

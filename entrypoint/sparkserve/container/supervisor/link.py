@@ -15,8 +15,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from sparkserve.base.findings import Finding, refuse
 from sparkserve.container.supervisor.job import Failure, Job
-from sparkserve.plan.findings import Finding, refuse
 
 _MAX_MESSAGE = 256 << 10
 _TIMEOUT = 5.0

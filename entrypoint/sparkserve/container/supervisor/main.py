@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from sparkserve.base.findings import Finding, Refusal, error, refuse, warning
 from sparkserve.container.supervisor.head import Head
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.preparation import Preparation
 from sparkserve.container.supervisor.processes import adopt_orphans
 from sparkserve.container.supervisor.rank import Stopped, StopSignals
-from sparkserve.container.supervisor.state import State, first_failure_log, read_state
 from sparkserve.container.supervisor.store import lock_folder, write_state
 from sparkserve.container.supervisor.worker import Worker
-from sparkserve.plan.findings import Finding, Refusal, error, refuse, warning
+from sparkserve.protocol.state import State, first_failure_log, read_state
 
 _MAX_INTERRUPTED_BOOTS = 2
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from sparkserve.plan.findings import Finding, error
-from sparkserve.plan.supervision import Supervision
+from sparkserve.base.findings import Finding, error
+from sparkserve.settings.supervision import Supervision
 
 _MEMINFO = "/proc/meminfo"
 _VMSTAT = "/proc/vmstat"

@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from sparkserve.base.findings import warning
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.memory import describe_memory
-from sparkserve.container.weights.pagecache import release_file, release_pages
-from sparkserve.plan.findings import warning
+from sparkserve.weights.pagecache import release_file, release_pages
 
 _INTERVAL = 3.0
 _LOG_INTERVAL = 15.0

@@ -7,6 +7,7 @@ import tempfile
 import time
 import traceback
 
+from sparkserve.base.findings import Finding, Refusal, error, refuse
 from sparkserve.container.diagnosis.explain import OWN_PREFIX, Diagnoser
 from sparkserve.container.supervisor.boot import exit_words
 from sparkserve.container.supervisor.job import Job, Prepare
@@ -14,8 +15,7 @@ from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.memory import MemoryGuard
 from sparkserve.container.supervisor.output import Output
 from sparkserve.container.supervisor.processes import Family
-from sparkserve.container.supervisor.state import parse_findings
-from sparkserve.plan.findings import Finding, Refusal, error, refuse
+from sparkserve.protocol.state import parse_findings
 
 
 def _work(prepare: Prepare, result: int, folder_lock: int) -> None:

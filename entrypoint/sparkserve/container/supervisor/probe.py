@@ -3,10 +3,10 @@
 import threading
 import time
 
+from sparkserve.base.findings import Finding, error
 from sparkserve.container.supervisor.client import Client, Counters, NoAnswer
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.rehearsal import Rehearsal
-from sparkserve.plan.findings import Finding, error
 
 _REQUEST_TIMEOUT = 30.0
 _FAILURES_IN_A_ROW = 3

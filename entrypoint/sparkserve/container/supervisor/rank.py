@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from sparkserve.base.findings import Finding, Refusal
 from sparkserve.container.supervisor.admission import LOWERED, WEIGHTS_BYTES, admit
 from sparkserve.container.supervisor.boot import Boot
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.preparation import Preparation
-from sparkserve.container.supervisor.state import duration
-from sparkserve.plan.findings import Finding, Refusal
+from sparkserve.protocol.state import duration
 
 
 class Stopped(Exception):

@@ -4,11 +4,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from sparkserve.base.findings import Finding, error, warning
 from sparkserve.container.supervisor.client import ROUTE_ABSENT, Client, NoAnswer
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.shapes import Limits, Request, Shape, generation_shapes, pooling_shapes
-from sparkserve.container.supervisor.state import duration
-from sparkserve.plan.findings import Finding, error, warning
+from sparkserve.protocol.state import duration
 
 _NOTABLE_SECONDS = 5.0
 _READ_THE_LOG = "`sparkserve logs` shows what the engine said."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparkserve.plan.flags.values import size
+from sparkserve.flags.values import size
 from sparkserve.plan.launch import flag_value
 
 _SPARSE_FROM = 2048

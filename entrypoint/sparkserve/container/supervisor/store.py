@@ -8,7 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sparkserve.container.supervisor.state import (
+from sparkserve.base.findings import refuse
+from sparkserve.protocol.state import (
     FIRST_FAILURE_LOG,
     LOCK_FILE,
     LOG_FOLDER,
@@ -16,7 +17,6 @@ from sparkserve.container.supervisor.state import (
     State,
     boot_logs,
 )
-from sparkserve.plan.findings import refuse
 
 KEPT_LOGS = 10
 # The file is padded to this size, so that on a full disk it can still be rewritten where it lies.

@@ -4,12 +4,12 @@ import time
 from dataclasses import replace
 from typing import NoReturn
 
+from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.link import Order, Report, WorkerLink, cluster_of
 from sparkserve.container.supervisor.preparation import Preparation
 from sparkserve.container.supervisor.rank import Rank, StopSignals
-from sparkserve.plan.findings import Finding, Refusal, error
 
 
 class Worker(Rank):

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from sparkserve.container.weights.source import hf_home, hub_cache
+from sparkserve.base.entries import Entry
 from sparkserve.host.cluster.ssh import Node, section
 from sparkserve.host.compose import Site
-from sparkserve.plan.entries import Entry
+from sparkserve.weights.source import hf_home, hub_cache
 
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 _VARIABLES = ("HOME", "XDG_CACHE_HOME", "SPARKSERVE_STATE", *_CACHE_VARIABLES)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparkserve.base.findings import Finding, Refusal, error, refuse, warning
 from sparkserve.host.cluster import links
 from sparkserve.host.cluster.links import Links
 from sparkserve.host.cluster.ssh import Node, client_settings, on_each, section, sections
 from sparkserve.host.cluster.topology import Topology, cable_order, derive
-from sparkserve.plan.findings import Finding, Refusal, error, refuse, warning
 
 MAX_NEIGHBOURS = 32
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve.container.supervisor.state import FIRST_FAILURE_LOG, LOG_FOLDER
+from sparkserve.base.findings import Finding, Refusal
+from sparkserve.host.cluster.members import Roster
 from sparkserve.host.cluster.ranks import alive_script
-from sparkserve.host.cluster.roster import Roster
 from sparkserve.host.cluster.ssh import Node, section, sections
-from sparkserve.plan.findings import Finding, Refusal
+from sparkserve.protocol.state import FIRST_FAILURE_LOG, LOG_FOLDER
 
 _POLL = 1.0
 _BOOTS = "boot-" + "[0-9]" * 6 + ".log"

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from sparkserve.container.supervisor.state import LOCK_FILE, STATE_FILE, State, describe, parse_state
+from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.host import servers
-from sparkserve.host.cluster.roster import Member, Roster, read_roster, write_roster
+from sparkserve.host.cluster.members import Member, Roster, read_roster, write_roster
 from sparkserve.host.cluster.ssh import Node, on_each, refusals, section, sections
-from sparkserve.plan.findings import Finding, Refusal, error
+from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State, describe, parse_state
 
 # What a rank says when the trouble is elsewhere.
 _ECHOES = ("peer-lost", "peer-missing", "peer-closed", "rendezvous", "nccl-init", "gave-up")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from sparkserve.plan.findings import Finding, Refusal, refuse
+from sparkserve.base.findings import Finding, Refusal, refuse
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")

@@ -7,26 +7,26 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sparkserve.container.order import Order
+from sparkserve.base.files import exclusive
+from sparkserve.base.findings import Finding, Refusal, has_errors, refuse
+from sparkserve.base.paths import state_root
 from sparkserve.host import compose, launcher, servers
 from sparkserve.host.cluster import ranks
-from sparkserve.host.cluster.checkup import Checkup, Examined, check_nodes
-from sparkserve.host.cluster.delivery import Delivery, deliver
-from sparkserve.host.cluster.images import Image
-from sparkserve.host.cluster.parcels import flag_file_copies, parcels_for
-from sparkserve.host.cluster.roster import Member, Roster, read_roster, rostered, write_roster
+from sparkserve.host.cluster.members import Member, Roster, read_roster, rostered, write_roster
+from sparkserve.host.cluster.preflight import Checkup, Examined, check_nodes
 from sparkserve.host.cluster.ssh import on_all
+from sparkserve.host.cluster.sync.copy import Delivery, deliver
+from sparkserve.host.cluster.sync.files import flag_file_copies, parcels_for
+from sparkserve.host.cluster.sync.image import Image
 from sparkserve.host.launcher import Say
 from sparkserve.host.waiting import SUPERVISOR_PATIENCE, Started, await_supervisor
 from sparkserve.image import tags
 from sparkserve.image.build import BuildOptions, find_image
-from sparkserve.image.files import exclusive
-from sparkserve.plan.findings import Finding, Refusal, has_errors, refuse
 from sparkserve.plan.launch import Launch, NodePlan, Plan
-from sparkserve.plan.network import uses_rdma
-from sparkserve.plan.paths import state_root
+from sparkserve.plan.placement import uses_rdma
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
+from sparkserve.protocol.spec import Order
 
 _RDMA_SERVICE = {"devices": ["/dev/infiniband:/dev/infiniband"]}
 _LAYOUTS = {

@@ -10,8 +10,8 @@ from ipaddress import IPv4Interface, IPv4Network
 from itertools import combinations
 from typing import Literal
 
+from sparkserve.base.findings import Finding, error, has_errors, warning
 from sparkserve.host.cluster.links import Device, Interface, Links
-from sparkserve.plan.findings import Finding, error, has_errors, warning
 
 Layout = Literal["pair", "switch", "mesh", "ring", "sockets"]
 Graph = Mapping[str, Collection[str]]

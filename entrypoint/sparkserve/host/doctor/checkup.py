@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from sparkserve.container.weights.source import hub_cache
+from sparkserve.base.findings import Finding
+from sparkserve.base.paths import cache_root
 from sparkserve.host.doctor.facts import HostFacts
 from sparkserve.host.doctor.gather import Runner, gather, run_locally
 from sparkserve.host.doctor.judge import Needs, judge
-from sparkserve.plan.findings import Finding
-from sparkserve.plan.paths import cache_root
+from sparkserve.weights.source import hub_cache
 
 _HARDWARE = ("system", "memory", "gpus", "docker", "folders", "load")
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Callable, Sequence
 
-from sparkserve.plan.findings import refuse
+from sparkserve.base.findings import refuse
 
 _SCRIPT = "sync && echo 3 > /proc/sys/vm/drop_caches"
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
+from sparkserve.base.findings import refuse
 from sparkserve.host.doctor.facts import HostFacts
 from sparkserve.host.doctor.parse import parse_facts
-from sparkserve.plan.findings import refuse
 
 Runner = Callable[[str, float], str]
 """Runs a POSIX shell script within so many seconds and returns its standard output."""

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from sparkserve.container.weights.progress import format_size
+from sparkserve.base.console import format_size
+from sparkserve.base.findings import Finding, error, warning
 from sparkserve.host.compose import OLDEST_COMPOSE
 from sparkserve.host.doctor.facts import Docker, HostFacts, Load, Memory, Process
-from sparkserve.plan.findings import Finding, error, warning
 from sparkserve.plan.sizes import GIB
 
 MIN_DRIVER = 580

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from sparkserve.base.findings import refuse
 from sparkserve.host.doctor.facts import (
     ClockSample,
     Docker,
@@ -19,7 +20,6 @@ from sparkserve.host.doctor.facts import (
     Process,
     System,
 )
-from sparkserve.plan.findings import refuse
 
 _KIB, _MIB = 2**10, 2**20
 _NOT_INSTALLED = 127

@@ -1,0 +1,1 @@
+"""What every other package uses: findings, paths, files and the console."""

@@ -1,0 +1,104 @@
+"""Read text as people really save it, and write files in ways that survive interruption and other callers."""
+
+import codecs
+import fcntl
+import hashlib
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from sparkserve.base.console import note
+from sparkserve.base.findings import refuse
+
+_MOVE_HOME = "Free some space, or set SPARKSERVE_HOME to a folder on a larger disk."
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that takes the name `path` only if the block ends well."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        os.link(source.resolve(), destination)
+    except OSError:
+        shutil.copy2(source, destination)
+
+
+def require_space(folder: Path, needed: int, purpose: str, fix: str = _MOVE_HOME) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise refuse(
+            "disk-full",
+            f"{purpose} needs {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free",
+            fix,
+        )
+
+
+def exclusive(path: Path, activity: str) -> AbstractContextManager[None]:
+    return holding(path, lambda: note(f"Waiting for another sparkserve that is {activity}..."))
+
+
+@contextmanager
+def holding(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
+    """Wait for any other process that holds `path`. The kernel lets go when its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+MAX_BYTES = 1_000_000
+
+
+def read_text(path: Path, label: str | None = None) -> str:
+    """The file's text with `\\n` line ends and no byte-order mark. `label` names it in messages."""
+    label = label or str(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as problem:
+        raise refuse(
+            "unreadable-file",
+            f"cannot read {label}: {problem.strerror}",
+            "Check the path and its permissions.",
+        ) from None
+    if len(data) > MAX_BYTES:
+        raise refuse(
+            "file-too-large",
+            f"{label} is larger than the limit of 1 MB",
+            "Check that this is the right file.",
+        )
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as problem:
+        line = data.count(b"\n", 0, problem.start) + 1
+        raise refuse("bad-encoding", f"{label}, line {line} is not UTF-8 text", "Save it as UTF-8.") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise refuse("bad-encoding", f"{label}, line {line} holds a NUL byte", "Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,145 @@
+"""Load YAML within fixed limits, remembering each key's line and noticing repeated keys."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from sparkserve.base.findings import Refusal, refuse
+
+MAX_DEPTH = 32
+MAX_NODES = 20_000
+
+_NO_BREAK_SPACE = re.compile(r"(?m)^ *(?:-|[\w-]+:)?\u00a0")
+_FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
+
+KeyPath = tuple[str | int, ...]
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Dates stay text: vLLM arguments are JSON, which has none."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    path: KeyPath
+    first_line: int
+    line: int
+
+
+@dataclass(frozen=True)
+class Document:
+    label: str
+    data: Any
+    lines: Mapping[KeyPath, int]
+    duplicates: tuple[Duplicate, ...] = ()
+    blocks: frozenset[KeyPath] = frozenset()
+    """The top-level keys whose text is a `|` block, which has the file's own lines."""
+
+    def where(self, *path: str | int) -> str:
+        """The file and the line of the deepest part of `path` that exists."""
+        while path and path not in self.lines:
+            path = path[:-1]
+        return f"{self.label}, line {self.lines[path]}" if path else self.label
+
+
+def load_yaml(text: str, label: str) -> Document:
+    text = _unpasted(text, label)
+    try:
+        _check_limits(text, label)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        lines: dict[KeyPath, int] = {}
+        duplicates: list[Duplicate] = []
+        _index(root, (), lines, duplicates)
+        data = None if root is None else loader.construct_document(root)
+    except (yaml.YAMLError, ValueError) as problem:
+        raise _syntax_error(problem, text, label) from None
+    pairs = root.value if isinstance(root, yaml.MappingNode) else ()
+    blocks = frozenset((key.value,) for key, value in pairs if getattr(value, "style", None) == "|")
+    return Document(label, data, lines, tuple(duplicates), blocks)
+
+
+def _unpasted(text: str, label: str) -> str:
+    """A file copied from a web page may keep its Markdown fence, or have no-break spaces for spaces."""
+    if found := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        message = f"{label}, line {line} has a no-break space, as a web page prints it"
+        raise refuse("pasted-punctuation", message, "Replace each U+00A0 in the file with a plain space.")
+    return _FENCE.sub("", text) if text.lstrip().startswith("```") else text
+
+
+def _check_limits(text: str, label: str) -> None:
+    """Count the nodes and the depth that aliases expand to, without expanding them."""
+    anchors: dict[str, tuple[int, int]] = {}  # name -> (nodes, height)
+    open_nodes: list[tuple[str | None, int]] = []  # (anchor, nodes counted before it)
+    heights = [0]
+    total = 0
+    for event in yaml.parse(text, Loader=_Loader):
+        height = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, total))
+            heights.append(0)
+            total += 1
+            if event.anchor:
+                anchors[event.anchor] = (MAX_NODES + 1, 0)  # an alias inside it would never end
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            height = heights.pop() + 1
+            if anchor:
+                anchors[anchor] = (total - before, height)
+        elif isinstance(event, yaml.AliasEvent):
+            nodes, height = anchors.get(event.anchor or "", (1, 0))  # the composer names an unknown alias
+            total += nodes
+        elif isinstance(event, yaml.ScalarEvent):
+            nodes = 1 + len(event.value) // 100  # long text weighs more, so repeating it cannot fill memory
+            total += nodes
+            if event.anchor:
+                anchors[event.anchor] = (nodes, 0)
+        heights[-1] = max(heights[-1], height)
+        if total > MAX_NODES or len(open_nodes) + height > MAX_DEPTH:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise refuse(
+                "yaml-too-complex",
+                f"{label} passes the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels at line "
+                f"{line}, counting what its aliases expand to",
+                "Remove the nested aliases, or flatten the file.",
+            )
+
+
+def _index(node: yaml.Node | None, path: KeyPath, lines: dict[KeyPath, int], found: list[Duplicate]) -> None:
+    if isinstance(node, yaml.SequenceNode):
+        for position, item in enumerate(node.value):
+            lines[(*path, position)] = item.start_mark.line + 1
+            _index(item, (*path, position), lines, found)
+    elif isinstance(node, yaml.MappingNode):
+        seen: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            child, line = (*path, key.value), key.start_mark.line + 1
+            if key.value in seen:
+                found.append(Duplicate(child, seen[key.value], line))
+            seen[key.value] = lines[child] = line
+            _index(value, child, lines, found)
+
+
+def _syntax_error(problem: Exception, text: str, label: str) -> Refusal:
+    mark = getattr(problem, "problem_mark", None)
+    reason = getattr(problem, "problem", None) or str(problem).splitlines()[0]
+    where, source = label, ""
+    if mark is not None:
+        where = f"{label}, line {mark.line + 1}"
+        source = "".join(text.split("\n")[mark.line : mark.line + 1])
+    if "\t" in source:
+        fix = "Indent with spaces; YAML forbids tabs."
+    elif "{{" in source:
+        fix = 'Put an expression in quotes: key: "{{ SETTING }}".'
+    else:
+        fix = "Check the indentation and the quotes on that line and the one before it."
+    return refuse("bad-yaml", f"{where} is not valid YAML: {reason}", fix)

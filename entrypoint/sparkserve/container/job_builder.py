@@ -1,0 +1,84 @@
+"""Turn an accepted order into the supervisor's job: the final command, environment and preparation."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from sparkserve.base.entries import secrets_of
+from sparkserve.base.findings import Refusal, has_errors
+from sparkserve.container.caches import cache_variables
+from sparkserve.container.driver import check_driver
+from sparkserve.container.footprint import node_weights
+from sparkserve.container.lock_drift import read_stamp
+from sparkserve.container.prepare import Report, needs_only_our_downloads, pinned, prepare
+from sparkserve.container.supervisor.admission import WEIGHTS_BYTES, admit
+from sparkserve.container.supervisor.job import Job
+from sparkserve.container.supervisor.shapes import Limits
+from sparkserve.plan.launch import NodePlan, flag_value
+from sparkserve.protocol import other_image, user
+from sparkserve.protocol.record import Record, engine_versions, write_record
+from sparkserve.protocol.spec import Order
+
+
+def make_job(
+    order: Order, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Callable[[str], None]
+) -> Job:
+    stamp = read_stamp()
+    say(f"Starting {order.name}. Fingerprint: {stamp.fingerprint}")
+    env = {name: value for name, value in given.items() if name not in ("API_KEY", "EXTRA_VLLM_ARGS")}
+    env |= cache_variables(compile_cache, stamp.cache_key, env)
+    image, gpu = order.recipe.image, order.recipe.device == "gpu"
+    if image:  # whose vLLM has its own demands on the driver
+        env |= other_image.engine_variables(order.recipe, env)
+    elif gpu:
+        driver = check_driver(env, needs_ptx=order.needs_ptx)
+        if has_errors(driver.findings):
+            raise Refusal(*driver.findings)
+        say("\n".join([driver.summary, *map(str, driver.findings)]))
+        env |= driver.env
+    argv = list(order.command) or pinned(order, env)
+    shown = NodePlan(order.rank, "", tuple(argv), {name: given[name] for name in order.variables}).as_json()
+
+    def before_boot(report: Report) -> dict[str, str]:
+        record = Record(
+            mode="container" if user.in_our_container() else "native",
+            identity=order.identity(given),
+            url=order.url,
+            nodes=order.nodes,
+            argv=shown["argv"],
+            env=shown["env"],
+            recipe=order.recipe,
+            fingerprint=stamp.fingerprint,
+            versions=other_image.versions_of(engine_versions()) if image else engine_versions(),
+        )
+        write_record(folder, record)
+        if gpu:
+            admit(job, node_weights(order, env), report, early=True)
+        folders, commit = prepare(order, env, report)
+        write_record(folder, record.model_copy(update={"model_commit": commit}))
+        report(f"Running: {shlex.join(shown['argv'])}")
+        offline = {"HF_HUB_OFFLINE": "1"} if needs_only_our_downloads(order) else {}
+        weights = node_weights(order, env) if gpu else None
+        size = {} if weights is None else {WEIGHTS_BYTES: str(weights)}
+        return {**{name: str(path) for name, path in folders.items()}, **offline, **size}
+
+    job = Job(
+        recipe=order.name,
+        argv=argv,
+        env=env,
+        state_dir=folder,
+        bind_address=order.host,
+        port=order.port,
+        api_key=env.get("VLLM_API_KEY"),
+        secrets=tuple(secrets_of(given)),
+        launch_id=order.launch_id,
+        rank=order.rank,
+        nodes=len(order.nodes),
+        master_address=flag_value(argv, "--master-addr") or "127.0.0.1",
+        master_port=int(flag_value(argv, "--master-port") or Job.master_port),
+        tunables=order.supervision,
+        prepare=before_boot,
+        memory_check=("refuse" if image else "fit") if gpu else "off",
+        warm_up=Limits.of(order.argv) if gpu else None,
+    )
+    return job

@@ -1,0 +1,99 @@
+"""Which image this is, and whether its packages are still the lock's, judged by their folders' names."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from packaging.markers import Marker
+from packaging.utils import canonicalize_name, canonicalize_version
+
+from sparkserve.base.findings import Finding, error, refuse, warning
+from sparkserve.base.paths import project_root
+
+ALLOW_DRIFT = "ALLOW_LOCK_DRIFT"
+
+_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[.*?\])?\s*===?\s*([\w.+!-]+)[ \t]*(?:;(.*?))?(?:\\|--hash|\s#|$)")
+_OURS = {"sparkserve", "sparkserve-mods"}
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Stamp:
+    fingerprint: str
+    cache_key: str
+    """Changes with the lock, the base and the mods, but not with a recipe."""
+
+
+UNSTAMPED = Stamp("none (this environment was not built from the lock)", "unstamped")
+
+
+@cache
+def read_stamp(prefix: Path = Path(sys.prefix)) -> Stamp:
+    path = prefix / "sparkserve-stamp.json"
+    if not path.exists():
+        return UNSTAMPED
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["format"] != 1:
+            raise ValueError(f"format {stored['format']}")
+        return Stamp(stored["fingerprint"], stored["cache_key"])
+    except (ValueError, KeyError, TypeError) as problem:
+        fix = "Run `sparkserve image build --no-cache`; in native mode, delete that environment's folder."
+        raise refuse("stamp-unreadable", f"cannot read {path}: {problem}", fix) from None
+
+
+def locked_versions(lock: Path) -> dict[str, str]:
+    """For this interpreter."""
+    return {
+        canonicalize_name(name): version
+        for name, version, marker in _PIN.findall(lock.read_text(encoding="utf-8-sig"))
+        if not marker.strip() or Marker(marker.strip()).evaluate()
+    }
+
+
+def installed_versions(folders: Iterable[str]) -> dict[str, str]:
+    versions: dict[str, str] = {}
+    for folder in filter(os.path.isdir, folders):
+        for entry in sorted(os.listdir(folder)):
+            if entry.endswith(".dist-info"):
+                name, _, version = entry.removesuffix(".dist-info").rpartition("-")
+                versions.setdefault(canonicalize_name(name), version)
+    return versions
+
+
+def _some(items: list[str]) -> str:
+    rest = len(items) - _MOST_NAMED
+    return ", ".join(items[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def compare_versions(locked: Mapping[str, str], installed: Mapping[str, str], strict: bool) -> list[Finding]:
+    moved = [
+        f"{name} is {installed.get(name, 'missing')} instead of {version}"
+        for name, version in locked.items()
+        if canonicalize_version(installed.get(name, "")) != canonicalize_version(version)
+    ]
+    added = [f"{name} {installed[name]}" for name in sorted(installed.keys() - locked.keys() - _OURS)]
+    fix = "Start a fresh container. `sparkserve image verify` lists changes; `lock freeze` keeps them."
+    findings = []
+    if moved:
+        message = f"packages differ from wheels.lock: {_some(moved)}"
+        allow = f"{fix} To start anyway, set {ALLOW_DRIFT}=1."
+        findings.append(
+            error("lock-drift", message, allow) if strict else warning("lock-drift", message, fix)
+        )
+    if added:
+        findings.append(warning("lock-extra", f"packages that wheels.lock lacks: {_some(added)}", fix))
+    return findings
+
+
+def check_versions(environ: Mapping[str, str]) -> list[Finding]:
+    """A moved or missing package is an error only where the environment was built from the lock."""
+    strict = read_stamp() is not UNSTAMPED and environ.get(ALLOW_DRIFT) != "1"
+    return compare_versions(
+        locked_versions(project_root() / "wheels.lock"), installed_versions(sys.path), strict
+    )

@@ -1,0 +1,119 @@
+"""Convert a flag's text to its value, as vLLM's parser does."""
+
+import json
+import re
+from typing import Any
+
+from sparkserve.base.findings import nearest
+from sparkserve.flags.table import Flag
+
+JSON_TYPES = ("json", "config", "json-or-text")
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
+_STRING_OR_SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?[kKmMgGtT])\b')
+_LORA_KEYS = {"name", "path"}
+_EXPECTED = {
+    "int": "a whole number, without separators",
+    "float": "a number with a decimal point, such as 0.85",
+    "size": "a whole number, such as 8192 or 8K",
+    "size-or-auto": "a whole number such as 32768 or 32K, or auto",
+}
+
+
+class BadValue(ValueError):
+    def __init__(self, code: str, reason: str, fix: str) -> None:
+        super().__init__(reason)
+        self.code, self.reason, self.fix = code, reason, fix
+
+
+def as_text(value: object) -> str:
+    """A value as it is written on a command line."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def size(text: str) -> int:
+    """`8k` is 8000 and `8K` is 8192. Only the lower-case suffixes take a fraction."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        return int(text)
+    number, suffix = match.groups()
+    power = "kmgt".index(suffix.lower()) + 1
+    return int(float(number) * 1000**power if suffix.islower() else int(number) * 1024**power)
+
+
+def convert(flag: Flag, text: str) -> Any:
+    if flag.nullable and text in ("", "None"):
+        return None
+    try:
+        value = _convert(flag, text)
+    except BadValue:
+        raise
+    except (ValueError, OverflowError):
+        raise BadValue("bad-value", "has the wrong type", f"Give {_EXPECTED[flag.type]}.") from None
+    if flag.choices and str(value) not in flag.choices:
+        raise BadValue("bad-choice", "is not one of its choices", suggest(text, flag.choices))
+    return value
+
+
+def suggest(word: str, known: Any) -> str:
+    starts = [name for name in known if name.lower().startswith(word.lower())]
+    guess = (
+        min(starts, key=len, default=None)
+        or nearest(word, known)
+        or nearest(word.upper(), known)
+        or nearest(word.lower(), known)
+    )
+    return f"Did you mean {guess}?" if guess else f"Use one of: {', '.join(known)}."
+
+
+def _convert(flag: Flag, text: str) -> Any:
+    match flag.type:
+        case "int":
+            return int(text)
+        case "float":
+            return float(text)
+        case "size-or-auto" if text.strip().lower() == "auto":
+            return -1
+        case "size" | "size-or-auto":
+            return size(text)
+        case "keyword":
+            return text.lower().replace("-", "_")
+        case "json":
+            return _json(text)
+        case "json-or-text" if re.fullmatch(r"\s*\{.*\}\s*", text, re.DOTALL):
+            return _json(text)
+        case "config":
+            return _config(flag, text)
+        case "lora" if "=" not in text or "," in text:
+            module = _json(text)
+            if not isinstance(module, dict) or not module.keys() >= _LORA_KEYS:
+                raise BadValue("bad-json", "does not describe a LoRA module", "Write it as name=path.")
+    return text
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as problem:
+        raise BadValue(
+            "bad-json",
+            f"is not valid JSON ({getattr(problem, 'msg', 'too deep or too long')})",
+            """Use straight double quotes inside and single quotes around it, like '{"key": "value"}'.""",
+        ) from None
+
+
+def _config(flag: Flag, text: str) -> dict[str, Any]:
+    """A configuration object, in which a bare number may carry a size suffix."""
+    try:
+        text = _STRING_OR_SIZE.sub(lambda found: str(size(found[1])) if found[1] else found[0], text)
+    except (ValueError, OverflowError):
+        raise BadValue(
+            "bad-json", "holds a fraction with an upper-case suffix", "Use a whole number."
+        ) from None
+    value = _json(text)
+    if not isinstance(value, dict):
+        raise BadValue("bad-json", "is not a JSON object", """Write it like '{"key": "value"}'.""")
+    for key in value:
+        if flag.keys and key not in flag.keys:
+            raise BadValue("unknown-json-key", f"has the unknown key {key!r}", suggest(key, flag.keys))
+    return value

@@ -1,0 +1,1 @@
+"""Copies the image and the weights to the other nodes."""

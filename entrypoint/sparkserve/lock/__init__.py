@@ -1,0 +1,1 @@
+"""The wheel lock, and the wheelhouse that it fills."""

@@ -1,0 +1,162 @@
+"""Fit a recipe to one request: a foreign file's values, the nodes at hand, mods, image and device."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from sparkserve.base.entries import INHERITED, Entry, shown
+from sparkserve.base.findings import Finding, Refusal, error
+from sparkserve.flags.layer import long_name
+from sparkserve.flags.table import FlagTable, locked_table
+from sparkserve.flags.words import SECRET_FLAGS
+from sparkserve.plan.image_choice import Choice, choose_image
+from sparkserve.plan.request import Request
+from sparkserve.plan.sizes import SHARE, SHARE_IN_GB
+from sparkserve.recipes import script_mods
+from sparkserve.recipes.catalogue import LoadedRecipe, catalogue, load_recipe, read_foreign
+from sparkserve.recipes.foreign.translate import SETTING_OF_VALUE, Situation, dropped_to_one_gpu
+from sparkserve.recipes.mods import CPU_MOD, known_mods
+from sparkserve.recipes.schema import Recipe, Scalar
+from sparkserve.recipes.settings import resolve_tunables
+from sparkserve.settings.general import FLAG_SETTINGS, Settings
+
+# What the CPU engine needs and a recipe written for a GPU does not say.
+_CPU_ARGS = {"dtype": "float32", "enforce-eager": True, "kv-cache-memory-bytes": "2G"}
+_CPU_ENV: dict[str, Scalar] = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_SHARE_SETTING, _SIZE_SETTING = "GPU_MEMORY_UTILIZATION", "TENSOR_PARALLEL_SIZE"
+
+
+@dataclass(frozen=True)
+class Tailored:
+    loaded: LoadedRecipe
+    table: FlagTable
+    given: dict[str, Entry]
+    """The user's entries, less those that the recipe has taken up."""
+    findings: list[Finding]
+
+
+@cache
+def shipped_recipes() -> tuple[Recipe, ...]:
+    """A broken one is reported when it is the one in use."""
+    recipes = []
+    for path in catalogue().values():
+        try:
+            recipes.append(load_recipe(path).recipe)
+        except Refusal:
+            continue
+    return tuple(recipes)
+
+
+def tailor(
+    loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry], nodes: int | None
+) -> Tailored:
+    """`nodes` is None for as many as the recipe asks for. Raises `Refusal` where no command can be made."""
+    given, findings = dict(given), []
+
+    def choose(candidate: LoadedRecipe) -> Choice:
+        candidate, problems = script_mods.resolve(
+            candidate, request.more_mods, settings.SKIP_MODS, request.folder
+        )
+        choice = choose_image(
+            candidate, given["RECIPE_IMAGE"] if settings.RECIPE_IMAGE else None, request.image
+        )
+        return replace(choice, findings=[*problems, *choice.findings])
+
+    if loaded.foreign and loaded.path:
+        situation = _situation(loaded, request, settings, given, nodes)
+        choice = choose(read_foreign(loaded.foreign, loaded.path, locked_table(), situation))
+        if not choice.table.locked:  # another vLLM may abbreviate, negate and count values differently
+            choice = choose(read_foreign(loaded.foreign, loaded.path, choice.table, situation))
+        if SHARE_IN_GB[2:] in loaded.recipe.args and _SHARE_SETTING in given:
+            if "gpu_memory_utilization" in situation.values:
+                del given[_SHARE_SETTING]
+            else:
+                choice = replace(choice, loaded=_without_flag(choice.loaded, SHARE_IN_GB))
+    else:
+        choice = choose(loaded)
+        for name in request.values:
+            message = f"-o {name} is for the `defaults` of an eugr or sparkrun recipe"
+            findings.append(error("unused-option", message, "Use -e NAME=VALUE for this recipe's settings."))
+        recipe = loaded.recipe
+        if request.solo and recipe.nodes > 1 and not recipe.cluster_only and _SIZE_SETTING not in given:
+            given[_SIZE_SETTING] = Entry(_SIZE_SETTING, "1", "--solo")
+            findings.append(dropped_to_one_gpu(recipe.nodes, loaded.document.where("nodes")))
+    fitted = _with_known_size(_on_device(choice, settings.RECIPE_DEVICE, nodes))
+    return Tailored(fitted, choice.table, given, [*choice.findings, *findings])
+
+
+def _situation(
+    loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry], nodes: int | None
+) -> Situation:
+    """The user's settings reach the template too, which may use one value in several flags."""
+    tuned, accepted, _ = resolve_tunables(loaded.recipe, given, locked_table())
+    values: dict[str, Any] = dict(request.values)
+    for key, name in SETTING_OF_VALUE.items():
+        if name in (accepted if name in FLAG_SETTINGS else given):
+            value = tuned[name] if name in FLAG_SETTINGS else getattr(settings, name)
+            if re.fullmatch(r"[\w.:/-]+", str(value)):
+                values[key] = value
+    if SHARE_IN_GB[2:] in loaded.recipe.args and (share := values.pop("gpu_memory_utilization", 0)) > 1:
+        values["gpu_memory_utilization"] = f"{share:g}"
+    variables = {
+        name: entry.value for name, entry in given.items() if entry.origin != INHERITED or name == "API_KEY"
+    }
+    return Situation(nodes, values, variables)
+
+
+def _without_flag(loaded: LoadedRecipe, name: str) -> LoadedRecipe:
+    return loaded.changed(args={key: value for key, value in loaded.recipe.args.items() if key != name[2:]})
+
+
+def _on_device(choice: Choice, device: str | None, nodes: int | None) -> LoadedRecipe:
+    loaded, recipe = choice.loaded, choice.loaded.recipe
+    device = device or ("cpu" if loaded.foreign and CPU_MOD in recipe.mods else recipe.device)
+    others = [mod for mod in recipe.mods if mod != CPU_MOD]
+    if device == recipe.device:
+        return loaded
+    if device == "gpu":
+        return loaded.changed(device=device, mods=others)
+    # Another image may have a CPU platform of its own, or a vLLM that ours does not fit.
+    fits = choice.table.vllm.partition("+")[0] == known_mods()[CPU_MOD].vllm
+    ours = fits and not (choice.engine and choice.engine.has_platform)
+    return replace(loaded, recipe=on_cpu(recipe, solo=nodes == 1)).changed(mods=[*others, *[CPU_MOD] * ours])
+
+
+def on_cpu(recipe: Recipe, *, solo: bool) -> Recipe:
+    spelt = {key.replace("_", "-").lstrip("-"): key for key in recipe.args}
+    args = {key: value for key, value in _CPU_ARGS.items() if key not in spelt} | recipe.args
+    changes = {
+        "device": "cpu",
+        "settings": {name: value for name, value in recipe.settings.items() if name != _SHARE_SETTING},
+        "args": {key: value for key, value in args.items() if key != spelt.get(SHARE[2:])},
+        "env": (_CPU_ENV if solo else {}) | recipe.env,
+        "warmup": [],
+    }
+    return recipe.model_copy(update=changes)
+
+
+def without_secrets(recipe: Recipe) -> Recipe:
+    """A launch's recipe goes into records and reports. A key written in the file stays behind."""
+    args = {
+        key: value
+        for key, value in recipe.args.items()
+        if long_name(key.replace("_", "-")) not in SECRET_FLAGS
+    }
+    env = {name: value for name, value in recipe.env.items() if shown(name, str(value)) == str(value)}
+    return recipe.model_copy(update={"args": args, "env": env})
+
+
+def _with_known_size(loaded: LoadedRecipe) -> LoadedRecipe:
+    """Where the catalogue knows the model's size, weights that cannot fit are refused before the download."""
+    model = loaded.recipe.model
+    if model.size_gb is not None:
+        return loaded
+    known = next((other.model for other in shipped_recipes() if other.model.repo == model.repo), None)
+    # A fork may keep part of the weights on disk in its own way.
+    if known is None or (known.on_disk_gb and loaded.recipe.needs_container):
+        return loaded
+    return loaded.changed(
+        model=model.model_copy(update={"size_gb": known.size_gb, "on_disk_gb": known.on_disk_gb})
+    )

@@ -1,0 +1,88 @@
+"""Write a foreign recipe as one of ours, which plans the same command."""
+
+import json
+import os
+import re
+from typing import Any
+
+import yaml
+
+from sparkserve.base.findings import Finding, Refusal, has_errors, refuse, warning
+from sparkserve.flags.table import locked_table
+from sparkserve.flags.values import JSON_TYPES
+from sparkserve.plan.adapt import on_cpu, without_secrets
+from sparkserve.recipes.catalogue import LoadedRecipe
+from sparkserve.recipes.foreign.variables import LAUNCHERS_ENV
+from sparkserve.recipes.mods import CPU_MOD, known_mods
+from sparkserve.recipes.schema import Recipe
+from sparkserve.recipes.script_mods import locate, mod_name
+from sparkserve.settings.general import FLAG_SETTINGS
+
+
+def convert(loaded: LoadedRecipe) -> tuple[str, list[Finding]]:
+    """The file's text, and warnings. A command with a defect is refused: its meaning would be a guess."""
+    if loaded.foreign is None:
+        raise refuse("not-foreign", f"{loaded.document.label} is in our format already", "Run it as it is.")
+    findings = list(loaded.findings)
+    if has_errors(findings):
+        raise Refusal(*findings)
+    recipe = without_secrets(loaded.recipe)
+    if secrets := sorted({*loaded.recipe.args, *loaded.recipe.env} - {*recipe.args, *recipe.env}):
+        message = f"the secrets in {', '.join(secrets)} are left out"
+        findings.append(
+            warning("secret-left-out", message, "Put them in .env, as API_KEY, HF_TOKEN or by name.")
+        )
+    if loaded.foreign.data.get("overrides"):
+        message = (
+            f"only the `overrides` that hold on {recipe.nodes} node{'s' * (recipe.nodes > 1)} are written"
+        )
+        findings.append(warning("key-not-followed", message, "Keep a copy for each other layout."))
+
+    recipe = _with_mods_located(recipe, loaded)
+    recipe = (
+        on_cpu(recipe, solo=recipe.nodes == 1)
+        if CPU_MOD in recipe.mods
+        else recipe.model_copy(update={"env": LAUNCHERS_ENV | recipe.env})
+    )
+    args = {key: _typed(key, value) for key, value in recipe.args.items()}
+    settings = {
+        name: args.pop(flag[2:])
+        for name, flag in FLAG_SETTINGS.items()
+        if isinstance(args.get(flag[2:]), int | float | str)
+    }
+    data = recipe.model_copy(update={"args": args, "settings": settings}).model_dump(exclude_defaults=True)
+    if data.get("image", {}).keys() == {"name"}:
+        data["image"] = data["image"]["name"]
+    source = " ".join(os.path.basename(loaded.document.label).split())
+    return f"# Converted from {source}\n" + yaml.safe_dump(
+        data, sort_keys=False, allow_unicode=True, width=110
+    ), findings
+
+
+def _with_mods_located(recipe: Recipe, loaded: LoadedRecipe) -> Recipe:
+    """The new file may lie anywhere, so a mod that is here gets its full path."""
+    ours, scripts = [], []
+    for reference in recipe.script_mods:
+        found = locate(reference, loaded.path, loaded.path.parent) if loaded.path else None
+        if found is None and mod_name(reference) in known_mods():
+            ours.append(mod_name(reference))
+        else:
+            scripts.append(os.path.normpath(found or reference))
+    return recipe.model_copy(update={"mods": ours, "script_mods": scripts})
+
+
+def _typed(key: str, value: Any) -> Any:
+    """Numbers and JSON as YAML, where that gives the same value back."""
+    flag = locked_table().spellings.get(f"--{key}")
+    if not isinstance(value, str) or "{{" in value or flag is None:
+        return value
+    if flag.type in ("int", "size", "size-or-auto") and re.fullmatch(r"0|[1-9]\d{0,17}", value):
+        return int(value)
+    if flag.type == "float" and re.fullmatch(r"\d{1,6}\.\d{1,4}", value):
+        return float(value)
+    if flag.type in JSON_TYPES and "\\u" not in value:
+        try:
+            return parsed if isinstance(parsed := json.loads(value), dict) else value
+        except (ValueError, RecursionError):
+            return value
+    return value

@@ -1,0 +1,1 @@
+"""What the host and the container exchange: the launch, its state and its results."""

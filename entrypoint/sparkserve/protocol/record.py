@@ -1,0 +1,69 @@
+"""`launch.json`, beside the supervisor's state: what was started, for the commands that follow."""
+
+import os
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from sparkserve.base.findings import refuse
+from sparkserve.recipes.schema import Recipe
+
+RECORD_FILE = "launch.json"
+_PACKAGES = (
+    "vllm",
+    "torch",
+    "triton",
+    "transformers",
+    "flashinfer-python",
+    "nvidia-cutlass-dsl",
+    "nvidia-nccl-cu13",
+)
+
+Mode = Literal["container", "native"]
+
+
+class Record(BaseModel):
+    format: Literal[1] = 1
+    mode: Mode
+    identity: str
+    url: str
+    nodes: tuple[str, ...]
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    """With secrets redacted."""
+    recipe: Recipe
+    fingerprint: str
+    versions: dict[str, str]
+    model_commit: str | None = None
+    """Known once the weights are checked. None for a local folder."""
+
+
+def engine_versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            versions[package] = "absent"
+    return versions
+
+
+def write_record(folder: Path, record: Record) -> None:
+    """For its owner alone: the identity is a hash over the secrets too."""
+    draft = folder / f"{RECORD_FILE}.new"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+        file.write(record.model_dump_json(indent=1))
+    draft.replace(folder / RECORD_FILE)
+
+
+def read_record(folder: Path) -> Record | None:
+    path = folder / RECORD_FILE
+    try:
+        return Record.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as invalid:
+        message = f"{path} is damaged: {invalid.errors()[0]['msg']}"
+        raise refuse("state-corrupt", message, "Start the recipe again, which writes a new one.") from None

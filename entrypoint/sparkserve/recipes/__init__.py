@@ -1,0 +1,1 @@
+"""Recipes: their format, the catalogue, mods, and other projects' formats."""

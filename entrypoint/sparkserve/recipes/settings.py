@@ -1,0 +1,72 @@
+"""A recipe's own settings: the user's values over its defaults, with their types."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from sparkserve.base.entries import Entry
+from sparkserve.base.findings import Finding, error
+from sparkserve.flags.table import FlagTable
+from sparkserve.flags.values import BadValue, as_text, convert
+from sparkserve.recipes.schema import Recipe, Scalar, Setting
+from sparkserve.settings.general import FLAG_SETTINGS
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+
+
+def resolve_tunables(
+    recipe: Recipe, entries: Mapping[str, Entry], table: FlagTable
+) -> tuple[dict[str, Any], dict[str, Entry], list[Finding]]:
+    """Every setting's value, and the user's entries that were accepted."""
+    declared = {name: recipe.setting(name) for name in recipe.settings}
+    values: dict[str, Any] = {name: setting.default for name, setting in declared.items()}
+    accepted: dict[str, Entry] = {}
+    findings = []
+    for name in (*FLAG_SETTINGS, *(name for name in declared if name not in FLAG_SETTINGS)):
+        if (entry := entries.get(name)) is None:
+            continue
+        try:
+            values[name] = _parse(entry, declared.get(name), table)
+            accepted[name] = entry
+        except ValueError as problem:
+            instead = (
+                f"Write {name}={as_text(values[name])}, or delete" if name in values else "Correct or delete"
+            )
+            findings.append(error("bad-setting", f"{entry} must be {problem}", f"{instead} the line."))
+    return values, accepted, findings
+
+
+def _parse(entry: Entry, setting: Setting | None, table: FlagTable) -> Scalar:
+    text = entry.value.strip()
+    value: Scalar
+    if entry.name in FLAG_SETTINGS:
+        value = _as_flag_value(text, FLAG_SETTINGS[entry.name], table)
+    elif setting is None or isinstance(setting.default, str):
+        value = text
+    else:
+        try:
+            value = TypeAdapter(type(setting.default)).validate_python(text)
+        except ValidationError:
+            raise ValueError(_KINDS[type(setting.default)]) from None
+    if setting is None:
+        return value
+    if setting.choices is not None and value not in setting.choices:
+        raise ValueError(f"one of {', '.join(map(as_text, setting.choices))}")
+    if isinstance(value, int | float):
+        if setting.minimum is not None and not value >= setting.minimum:
+            raise ValueError(f"at least {setting.minimum:g}")
+        if setting.maximum is not None and not value <= setting.maximum:
+            raise ValueError(f"at most {setting.maximum:g}")
+    return value
+
+
+def _as_flag_value(text: str, name: str, table: FlagTable) -> Scalar:
+    flag = table.spellings[name]
+    try:
+        value: Scalar | None = convert(flag, text)
+    except BadValue as bad:
+        raise ValueError(bad.fix.removeprefix("Give ").removesuffix(".")) from None
+    if value is None:
+        raise ValueError("a value, not None")
+    return "auto" if flag.type == "size-or-auto" and value == -1 else value

@@ -1,0 +1,1 @@
+"""Settings: `.env`, their types, their rules and which source wins."""

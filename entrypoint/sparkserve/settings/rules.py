@@ -1,0 +1,124 @@
+"""The rules for variables, and the engine's environment that follows from them."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from sparkserve.base.entries import INHERITED, Entry
+from sparkserve.base.findings import Finding, error, nearest, warning
+from sparkserve.flags.table import FlagTable
+
+ARCH_VARIABLE = "CUTE_DSL_ARCH"
+ARCH = "sm_121a"
+
+# The engine or one of its libraries reads these, and takes an empty one as a value.
+ENGINE_PREFIXES = (
+    *("VLLM_", "CUTE_", "NCCL_", "HF_", "CUDA_", "GLOO_", "TORCH_", "TORCHINDUCTOR_", "PYTORCH_", "TRITON_"),
+    *("FLASHINFER_", "TRANSFORMERS_", "HUGGINGFACE_", "DG_", "B12X_", "TILELANG_", "OMP_", "SPARKSERVE_"),
+)
+# A shell's other variables describe the host (CUDA_HOME, say), and would be wrong inside a container.
+_FORWARDED_PREFIXES = ("VLLM_", "NCCL_", "GLOO_", "CUTE_DSL_ARCH", "HF_HUB_", "HF_XET_HIGH", "HF_ENDPOINT")
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
+# Read on the host, to decide what to mount and where to connect.
+_SHELL_ONLY = ("XDG_CACHE_HOME", "SPARKSERVE_HOME", "SPARKSERVE_STATE")
+HOST_VARIABLES = frozenset(("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", *_SHELL_ONLY))
+_BUILD_VARIABLES = ("DEMO_ENGINE_IMAGE", "SPARK_ENGINE_IMAGE", "APT_SNAPSHOT", "SPARKSERVE_USER")
+_HOST_PREFIXES = ("COMPOSE_", "DOCKER_", "BUILDKIT_", "PIP_", "UV_", *_BUILD_VARIABLES)
+_INSTEAD = {
+    "VLLM_API_KEY": "API_KEY",
+    "SPARKSERVE_MODS": "the recipe's `mods` list",
+}
+
+
+def choose_entries(
+    entries: Sequence[Entry], inherited: Mapping[str, str], settings: Collection[str]
+) -> tuple[dict[str, Entry], list[Finding]]:
+    """The winning entry of each name: the command line over `.env` over the inherited variables."""
+    chosen = {
+        name: Entry(name, value, INHERITED)
+        for name, value in inherited.items()
+        if name in settings or name.startswith(ENGINE_PREFIXES) or (name in _PROXIES and value)
+    }
+    findings = []
+    for entry in entries:
+        shadowed = chosen.get(entry.name)
+        surprising = entry.name in settings and ", line " in entry.origin
+        if surprising and shadowed and shadowed.origin == INHERITED and shadowed.value != entry.value:
+            message = f"{entry} is used, and not {shadowed}"
+            findings.append(
+                warning("shadowed-env", message, f"Edit that line, or pass -e {entry.name}=VALUE.")
+            )
+        chosen[entry.name] = entry
+    return chosen, findings
+
+
+def check_not_empty(entries: Iterable[Entry], allowed: str | None) -> Iterator[Finding]:
+    """Rule 1. `allowed` is the value of ALLOW_EMPTY_ENV."""
+    deliberate = {name.strip() for name in (allowed or "").split(",")}
+    for entry in entries:
+        if not entry.blank or entry.name == ARCH_VARIABLE or entry.name in deliberate:
+            continue
+        remove = f"run `unset {entry.name}`" if entry.origin == INHERITED else "remove it"
+        fix = f"Give {entry.name} a value or {remove}. If empty is meant, set ALLOW_EMPTY_ENV={entry.name}"
+        yield error("empty-env", f"{entry.name} is empty ({entry.origin})", fix)
+
+
+def check_arch(entry: Entry | None) -> Iterator[Finding]:
+    """Rule 2."""
+    fix = f"Set {ARCH_VARIABLE}={ARCH}"
+    if entry is None:
+        yield error("wrong-arch", f"{ARCH_VARIABLE} is not set", fix)
+    elif entry.blank:
+        yield error("empty-env", f"{ARCH_VARIABLE} is empty ({entry.origin})", fix)
+    elif entry.value != ARCH:
+        yield error("wrong-arch", f"{entry} is not a DGX Spark's architecture", fix)
+
+
+def check_shell_only(entries: Iterable[Entry]) -> Iterator[Finding]:
+    """`status` and `stop` read no `.env`, and would not find a server whose state it had moved."""
+    for entry in entries:
+        if entry.name in _SHELL_ONLY and entry.origin != INHERITED:
+            yield error("reserved-env", f"{entry} has no effect there", f"Export {entry.name} in your shell.")
+
+
+def is_for_engine(entry: Entry) -> bool:
+    """For an entry that is not a setting."""
+    if entry.name in HOST_VARIABLES or entry.name.startswith(_HOST_PREFIXES):
+        return False
+    return entry.origin != INHERITED or entry.name.startswith(_FORWARDED_PREFIXES) or entry.name in _PROXIES
+
+
+def check_engine_variables(
+    entries: Iterable[Entry], table: FlagTable, of_mods: Collection[str]
+) -> Iterator[Finding]:
+    report = error if table.exact else warning
+    for entry in entries:
+        name = entry.name
+        if name in _INSTEAD:
+            yield error(
+                "reserved-env", f"{entry} is sparkserve's to set", f"Remove it and use {_INSTEAD[name]}."
+            )
+        elif name in table.removed_variables:
+            yield report("removed-env", f"vLLM {table.vllm} stops on {entry}", table.removed_variables[name])
+        elif name == "VLLM_USE_V2_MODEL_RUNNER" and table.locked and name not in table.variables:
+            if entry.value != "1":
+                yield report(
+                    "removed-env", f"vLLM {table.vllm} stops on {entry}", "Remove it; one runner is left."
+                )
+        elif name.startswith("VLLM_") and name not in table.variables and name not in of_mods:
+            guess = nearest(name, table.variables, 0.88)
+            fix = f"Did you mean {guess}?" if guess else "Remove it, unless a mod or another image reads it."
+            yield warning("unknown-env", f"vLLM {table.vllm} does not read {entry}", fix)
+
+
+def check_spelling(entry: Entry, settings: Collection[str], table: FlagTable) -> Finding | None:
+    """For an entry that is not a setting: is it a setting's name misspelt, or a flag's?"""
+    name = entry.name.upper()
+    if entry.origin == INHERITED or entry.name in table.variables:
+        return None
+    if guess := nearest(name, settings, 0.9 if name.startswith(ENGINE_PREFIXES) else 0.8):
+        return warning("misspelt-setting", f"{entry} is not a setting", f"Did you mean {guess}?")
+    if (flag := "--" + name.lower().replace("_", "-")) in table.spellings:
+        fix = {"--host": "Use BIND_ADDRESS.", "--model": "Use RECIPE or MODEL_PATH."}
+        return warning(
+            "misspelt-setting", f"{entry} is not a setting", fix.get(flag, f"Add {flag} to EXTRA_VLLM_ARGS.")
+        )
+    return None
