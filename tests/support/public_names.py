@@ -1,4 +1,4 @@
-"""A package's public names and signatures, as `tests/data/released/*.json` holds them.
+"""A package's public names and signatures, as `tests/data/released*.json` holds them.
 
 python -m tests.support.public_names PACKAGE > tests/data/released/PACKAGE.json
 """
@@ -16,6 +16,8 @@ RELEASED = Path(__file__).parents[1] / "data" / "released"
 
 def parameters(value):
     """Each as `name`, `name=` if it is optional, `*name` or `**name`; `*` goes before keyword-only ones."""
+    if isinstance(value, type) and hasattr(value, "model_rebuild"):
+        value.model_rebuild()  # pydantic shows the fields only once it has built the model
     try:
         signature = inspect.signature(value)
     except (TypeError, ValueError):

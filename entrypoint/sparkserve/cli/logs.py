@@ -41,7 +41,7 @@ def execute(args: argparse.Namespace) -> int:
     if (source := _foreign_log(args.explain)) is not None:
         return _report(_explain_file(source), args.json)
     server = find_server(args.explain or args.recipe, running=False)
-    roster = ranks.roster_of(server)
+    roster = ranks.cluster_of(server)
     logs = rank_logs(server.name, server.folder, roster) if roster else []
     if args.rank and args.rank >= len(logs):
         have = f"ranks 0 to {len(logs) - 1}" if logs else "only rank 0"

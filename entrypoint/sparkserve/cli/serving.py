@@ -98,7 +98,7 @@ def _await(started: Started) -> State:
         progress.end()
         server = servers.look_up(started.folder.name)
         say(f"The boot's log is kept: `sparkserve logs {server.name}`")
-        if (roster := ranks.roster_of(server)) and (
+        if (roster := ranks.cluster_of(server)) and (
             first := ranks.first_failure(ranks.look_at(server, roster))
         ):
             raise Refusal(*first) from None
@@ -110,7 +110,7 @@ def _await(started: Started) -> State:
 def _say_how_workers_are(name: str) -> None:
     """SSH may still reach a worker that the head does not hear, as behind a firewall."""
     server = servers.look_up(name)
-    if roster := ranks.roster_of(server):
+    if roster := ranks.cluster_of(server):
         for rank in ranks.look_at(server, roster)[1:]:
             say(f"rank {rank.number} on {rank.address}: {rank.summary}")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from sparkserve.base.findings import Finding, Refusal, warning
 from sparkserve.cli.output import print_findings, print_json, print_table, say
-from sparkserve.host.cluster.members import Roster
-from sparkserve.host.cluster.ranks import Rank, first_failure, look_at, roster_of
+from sparkserve.host.cluster.members import ClusterRecord
+from sparkserve.host.cluster.ranks import Rank, cluster_of, first_failure, look_at
 from sparkserve.host.cluster.ssh import on_all
 from sparkserve.host.servers import Server, find_server, list_servers
 from sparkserve.protocol.state import describe
@@ -16,7 +16,7 @@ from sparkserve.protocol.state import describe
 @dataclass(frozen=True)
 class _Entry:
     server: Server
-    roster: Roster | None = None
+    roster: ClusterRecord | None = None
     ranks: tuple[Rank, ...] = ()
 
     @property
@@ -58,7 +58,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def _with_roster(server: Server) -> _Entry:
     try:
-        return _Entry(server, roster_of(server))
+        return _Entry(server, cluster_of(server))
     except Refusal as refusal:
         damage = (replace(finding, level="warning") for finding in refusal.findings)
         return _Entry(replace(server, findings=(*server.findings, *damage)))

@@ -13,7 +13,7 @@ from sparkserve.base.paths import cache_root, state_root
 from sparkserve.container.lock_drift import check_versions
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import keeping_file_access
-from sparkserve.protocol.spec import ORDER_VARIABLE, Order
+from sparkserve.protocol.spec import SPEC_VARIABLE, NodeSpec
 from sparkserve.recipes.mods import selftest_mod
 from sparkserve.settings import rules
 
@@ -21,7 +21,7 @@ from sparkserve.settings import rules
 @dataclass(frozen=True)
 class Validation:
     name: str
-    order: Order | None
+    order: NodeSpec | None
     env: Mapping[str, str]
     """This process's variables, with the plan's over them."""
     findings: Sequence[Finding]
@@ -41,7 +41,7 @@ def settle_in() -> Path:
 
 def validate(reference: str | None) -> Validation:
     """The launcher sends a plan that it has checked. Under plain Compose the plan is made here."""
-    validation = _from_launcher() if ORDER_VARIABLE in os.environ else _from_settings(reference)
+    validation = _from_launcher() if SPEC_VARIABLE in os.environ else _from_settings(reference)
     if validation.order and validation.order.recipe.image:
         return validation  # the lock says nothing about another image
     return replace(validation, findings=[*validation.findings, *check_versions(validation.env)])
@@ -49,7 +49,7 @@ def validate(reference: str | None) -> Validation:
 
 def _from_launcher() -> Validation:
     env = dict(os.environ)
-    order = Order.decode(env.pop(ORDER_VARIABLE))
+    order = NodeSpec.decode(env.pop(SPEC_VARIABLE))
     # The image may bring variables that the launcher never saw.
     entries, _ = rules.choose_entries((), env, ())
     # Another image has run with the empty variables that it sets itself, and its user cannot remove them.
@@ -73,7 +73,7 @@ def _from_settings(reference: str | None) -> Validation:
     if plan.launch is None:
         return Validation(plan.name, None, os.environ, plan.findings)
     node = plan.launch.nodes[0]
-    return Validation(plan.name, Order.of(plan.launch, node), {**os.environ, **node.env}, plan.findings)
+    return Validation(plan.name, NodeSpec.of(plan.launch, node), {**os.environ, **node.env}, plan.findings)
 
 
 def _for_compose(finding: Finding) -> Finding:
@@ -111,7 +111,7 @@ def become_selftest(validation: Validation, compile_cache: Path) -> NoReturn:
         raise Refusal(*validation.findings)
     selftest_mod(order.name, order.recipe)
     command = [sys.executable, "-P", "-m", "sparkserve_mods.selftest", str(compile_cache)]
-    os.execve(sys.executable, command, {**validation.env, ORDER_VARIABLE: order.encode()})
+    os.execve(sys.executable, command, {**validation.env, SPEC_VARIABLE: order.encode()})
 
 
 def _announce(folder: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sparkserve.plan.launch import flag_value
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 from sparkserve.recipes.schema import Weights
 from sparkserve.weights.ensure import cached_snapshot
 from sparkserve.weights.files import is_weight
@@ -37,7 +37,7 @@ def _stored_bytes(path: Path, *, with_drafter: bool) -> int | None:
     )
 
 
-def _bytes_of(order: Order, env: Mapping[str, str], name: str, *, with_drafter: bool) -> int | None:
+def _bytes_of(order: NodeSpec, env: Mapping[str, str], name: str, *, with_drafter: bool) -> int | None:
     """`name` is a path or a repository."""
     if name.startswith("/"):
         return _stored_bytes(Path(name), with_drafter=with_drafter)
@@ -48,7 +48,7 @@ def _bytes_of(order: Order, env: Mapping[str, str], name: str, *, with_drafter: 
     return next((round(each.size_gb * 1e9) for each in declared if each.repo == name and each.size_gb), None)
 
 
-def node_weights(order: Order, env: Mapping[str, str]) -> int | None:
+def node_weights(order: NodeSpec, env: Mapping[str, str]) -> int | None:
     """The bytes of weights that this node keeps in memory, or None where nothing tells yet."""
     recipe, argv = order.recipe, order.argv
     if recipe.needs_container and (len(order.nodes) > 1 or "--engram-config" in argv):

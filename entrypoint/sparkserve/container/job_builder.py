@@ -9,7 +9,7 @@ from sparkserve.base.findings import Refusal, has_errors
 from sparkserve.container.caches import cache_variables
 from sparkserve.container.driver import check_driver
 from sparkserve.container.footprint import node_weights
-from sparkserve.container.lock_drift import read_stamp
+from sparkserve.container.lock_drift import read_build_info
 from sparkserve.container.prepare import Report, needs_only_our_downloads, pinned, prepare
 from sparkserve.container.supervisor.admission import WEIGHTS_BYTES, admit
 from sparkserve.container.supervisor.job import Job
@@ -17,13 +17,13 @@ from sparkserve.container.supervisor.shapes import Limits
 from sparkserve.plan.launch import NodePlan, flag_value
 from sparkserve.protocol import other_image, user
 from sparkserve.protocol.record import Record, engine_versions, write_record
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 
 
 def make_job(
-    order: Order, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Callable[[str], None]
+    order: NodeSpec, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Callable[[str], None]
 ) -> Job:
-    stamp = read_stamp()
+    stamp = read_build_info()
     say(f"Starting {order.name}. Fingerprint: {stamp.fingerprint}")
     env = {name: value for name, value in given.items() if name not in ("API_KEY", "EXTRA_VLLM_ARGS")}
     env |= cache_variables(compile_cache, stamp.cache_key, env)

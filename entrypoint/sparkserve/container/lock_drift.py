@@ -23,17 +23,17 @@ _MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
-class Stamp:
+class BuildInfo:
     fingerprint: str
     cache_key: str
     """Changes with the lock, the base and the mods, but not with a recipe."""
 
 
-UNSTAMPED = Stamp("none (this environment was not built from the lock)", "unstamped")
+UNSTAMPED = BuildInfo("none (this environment was not built from the lock)", "unstamped")
 
 
 @cache
-def read_stamp(prefix: Path = Path(sys.prefix)) -> Stamp:
+def read_build_info(prefix: Path = Path(sys.prefix)) -> BuildInfo:
     path = prefix / "sparkserve-stamp.json"
     if not path.exists():
         return UNSTAMPED
@@ -41,7 +41,7 @@ def read_stamp(prefix: Path = Path(sys.prefix)) -> Stamp:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["format"] != 1:
             raise ValueError(f"format {stored['format']}")
-        return Stamp(stored["fingerprint"], stored["cache_key"])
+        return BuildInfo(stored["fingerprint"], stored["cache_key"])
     except (ValueError, KeyError, TypeError) as problem:
         fix = "Run `sparkserve image build --no-cache`; in native mode, delete that environment's folder."
         raise refuse("stamp-unreadable", f"cannot read {path}: {problem}", fix) from None
@@ -93,7 +93,12 @@ def compare_versions(locked: Mapping[str, str], installed: Mapping[str, str], st
 
 def check_versions(environ: Mapping[str, str]) -> list[Finding]:
     """A moved or missing package is an error only where the environment was built from the lock."""
-    strict = read_stamp() is not UNSTAMPED and environ.get(ALLOW_DRIFT) != "1"
+    strict = read_build_info() is not UNSTAMPED and environ.get(ALLOW_DRIFT) != "1"
     return compare_versions(
         locked_versions(project_root() / "wheels.lock"), installed_versions(sys.path), strict
     )
+
+
+# Earlier names.
+Stamp = BuildInfo
+read_stamp = read_build_info

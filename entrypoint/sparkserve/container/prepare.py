@@ -12,7 +12,7 @@ from sparkserve.plan.launch import flag_value, with_flag
 from sparkserve.plan.pitfalls import provided
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import EUGRS_HF_HOME
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 from sparkserve.recipes.mods import known_mods
 from sparkserve.weights.ensure import cached_snapshot, ensure_weights
 from sparkserve.weights.needs import memory_budget as memory_budget
@@ -26,7 +26,7 @@ _REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
 Report = Callable[[str | Finding], None]
 
 
-def needs_only_our_downloads(order: Order) -> bool:
+def needs_only_our_downloads(order: NodeSpec) -> bool:
     """False when a flag names a repository that the recipe does not, which vLLM must then fetch itself."""
     named = [order.argv[2], *(flag_value(order.argv, flag) for flag in _REPOSITORY_FLAGS)]
     draft = str(_json_flag(order.argv, "--speculative-config").get("model") or "")
@@ -37,7 +37,7 @@ def needs_only_our_downloads(order: Order) -> bool:
     )
 
 
-def pinned(order: Order, env: Mapping[str, str]) -> list[str]:
+def pinned(order: NodeSpec, env: Mapping[str, str]) -> list[str]:
     """The command, with each unpinned model held to the commit that its first download recorded.
 
     Before that download nothing is recorded, and vLLM finds the same commit under the cache's `refs/`.
@@ -58,7 +58,7 @@ def pinned(order: Order, env: Mapping[str, str]) -> list[str]:
     return argv
 
 
-def prepare(order: Order, env: Mapping[str, str], report: Report) -> tuple[dict[str, Path], str | None]:
+def prepare(order: NodeSpec, env: Mapping[str, str], report: Report) -> tuple[dict[str, Path], str | None]:
     """Returns the weights' folders by the variables that name them, and the model's commit if it is known."""
     model, commit, folders = order.argv[2], None, {}
     if model.startswith("/"):
@@ -82,7 +82,7 @@ def prepare(order: Order, env: Mapping[str, str], report: Report) -> tuple[dict[
     return folders, commit
 
 
-def _check(order: Order, folder: Path) -> list[Finding]:
+def _check(order: NodeSpec, folder: Path) -> list[Finding]:
     mods = [known_mods()[name] for name in order.recipe.mods]
     quantization = locked_table().spellings["--quantization"]
     known = [*quantization.names, *provided(mods, quantization.name)]

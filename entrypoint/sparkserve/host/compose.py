@@ -24,7 +24,7 @@ from sparkserve.plan.launch import Launch, NodePlan
 from sparkserve.plan.planner import GENERAL_SETTINGS
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import LAYER_PYTHON
-from sparkserve.protocol.spec import order_environment
+from sparkserve.protocol.spec import spec_environment
 from sparkserve.settings.general import FLAG_SETTINGS
 from sparkserve.weights.source import hf_home, hub_cache
 
@@ -168,7 +168,7 @@ def override(launch: Launch, node: NodePlan, image: str, launch_id: str, site: S
         "command": ["--hold"],
         "restart": "unless-stopped",
         "labels": {RECIPE_LABEL: launch.name},
-        "environment": {user.USER_VARIABLE: site.user, **order_environment(launch, node, launch_id)},
+        "environment": {user.USER_VARIABLE: site.user, **spec_environment(launch, node, launch_id)},
         "working_dir": workdir,
         "volumes": mounts(launch, node, workdir, site.hf_home, site.files, local=site.docker_host is None),
         **_container_options(launch.container),

@@ -23,7 +23,7 @@ from sparkserve.image.venv import ensure_engine_venv
 from sparkserve.plan.launch import Launch, flag_value
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 from sparkserve.weights.ensure import cached_snapshot, ensure_weights
 from sparkserve.weights.needs import memory_budget, weights_of
 from sparkserve.weights.source import Weights, is_offline
@@ -150,7 +150,7 @@ def _is_same(old: servers.Server, launch: Launch, want_native: bool) -> bool:
     ):
         return False
     head = launch.nodes[0]
-    return old.record.identity == Order.of(launch, head).identity(head.env) and (
+    return old.record.identity == NodeSpec.of(launch, head).identity(head.env) and (
         old.mode == "native" or not want_native
     )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from sparkserve.base.paths import PACKAGE, cache_root, project_root, state_root, working_folder
 from sparkserve.image.finish import write_mods_metadata
 from sparkserve.plan.launch import Launch
-from sparkserve.protocol.spec import order_environment
+from sparkserve.protocol.spec import spec_environment
 from sparkserve.settings.rules import HOST_VARIABLES
 
 ENTRYPOINT_LOG = "entrypoint.log"
@@ -53,7 +53,7 @@ def _environment(launch: Launch, venv: Path, launch_id: str, state: Path) -> dic
     return {
         **os.environ,
         **{name: value for name, value in launch.host_env.items() if name in HOST_VARIABLES},
-        **order_environment(launch, launch.nodes[0], launch_id),
+        **spec_environment(launch, launch.nodes[0], launch_id),
         "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "PYTHONPATH": str(_our_packages()),
         "SPARKSERVE_STATE": str(state),

@@ -16,10 +16,10 @@ from sparkserve.plan.request import Request
 from sparkserve.plan.sizes import SHARE, SHARE_IN_GB
 from sparkserve.recipes import script_mods
 from sparkserve.recipes.catalogue import LoadedRecipe, catalogue, load_recipe, read_foreign
-from sparkserve.recipes.foreign.translate import SETTING_OF_VALUE, Situation, dropped_to_one_gpu
+from sparkserve.recipes.foreign.translate import SETTING_OF_VALUE, UserChoices, dropped_to_one_gpu
 from sparkserve.recipes.mods import CPU_MOD, known_mods
 from sparkserve.recipes.schema import Recipe, Scalar
-from sparkserve.recipes.settings import resolve_tunables
+from sparkserve.recipes.settings import resolve_recipe_settings
 from sparkserve.settings.general import FLAG_SETTINGS, Settings
 
 # What the CPU engine needs and a recipe written for a GPU does not say.
@@ -29,7 +29,7 @@ _SHARE_SETTING, _SIZE_SETTING = "GPU_MEMORY_UTILIZATION", "TENSOR_PARALLEL_SIZE"
 
 
 @dataclass(frozen=True)
-class Tailored:
+class AdaptedRecipe:
     loaded: LoadedRecipe
     table: FlagTable
     given: dict[str, Entry]
@@ -49,9 +49,9 @@ def shipped_recipes() -> tuple[Recipe, ...]:
     return tuple(recipes)
 
 
-def tailor(
+def adapt_recipe(
     loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry], nodes: int | None
-) -> Tailored:
+) -> AdaptedRecipe:
     """`nodes` is None for as many as the recipe asks for. Raises `Refusal` where no command can be made."""
     given, findings = dict(given), []
 
@@ -84,14 +84,14 @@ def tailor(
             given[_SIZE_SETTING] = Entry(_SIZE_SETTING, "1", "--solo")
             findings.append(dropped_to_one_gpu(recipe.nodes, loaded.document.where("nodes")))
     fitted = _with_known_size(_on_device(choice, settings.RECIPE_DEVICE, nodes))
-    return Tailored(fitted, choice.table, given, [*choice.findings, *findings])
+    return AdaptedRecipe(fitted, choice.table, given, [*choice.findings, *findings])
 
 
 def _situation(
     loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry], nodes: int | None
-) -> Situation:
+) -> UserChoices:
     """The user's settings reach the template too, which may use one value in several flags."""
-    tuned, accepted, _ = resolve_tunables(loaded.recipe, given, locked_table())
+    tuned, accepted, _ = resolve_recipe_settings(loaded.recipe, given, locked_table())
     values: dict[str, Any] = dict(request.values)
     for key, name in SETTING_OF_VALUE.items():
         if name in (accepted if name in FLAG_SETTINGS else given):
@@ -103,7 +103,7 @@ def _situation(
     variables = {
         name: entry.value for name, entry in given.items() if entry.origin != INHERITED or name == "API_KEY"
     }
-    return Situation(nodes, values, variables)
+    return UserChoices(nodes, values, variables)
 
 
 def _without_flag(loaded: LoadedRecipe, name: str) -> LoadedRecipe:
@@ -160,3 +160,8 @@ def _with_known_size(loaded: LoadedRecipe) -> LoadedRecipe:
     return loaded.changed(
         model=model.model_copy(update={"size_gb": known.size_gb, "on_disk_gb": known.on_disk_gb})
     )
+
+
+# Earlier names.
+Tailored = AdaptedRecipe
+tailor = adapt_recipe

@@ -35,7 +35,7 @@ class Engine:
         return replace(FlagTable.parse(self.flags), exact=self.complete, locked=False) if self.flags else None
 
 
-Sighting = Engine | Literal["remembered", "unseen", "absent", "no-docker"]
+ImageKnowledge = Engine | Literal["remembered", "unseen", "absent", "no-docker"]
 """What is known of the recipe's image: a fresh look, whatever an earlier start saw, nothing yet, that this
 machine lacks it, or that only our own engine can run (plain Compose and native mode)."""
 
@@ -78,7 +78,7 @@ class Choice:
     findings: list[Finding]
 
 
-def choose_image(loaded: LoadedRecipe, named: Entry | None, seen: Sighting) -> Choice:
+def choose_image(loaded: LoadedRecipe, named: Entry | None, seen: ImageKnowledge) -> Choice:
     """`named` is RECIPE_IMAGE, if it is set."""
     image, where = loaded.recipe.image, loaded.document.where("image")
     findings: list[Finding] = []
@@ -143,7 +143,7 @@ def _ties(loaded: LoadedRecipe, image: Image) -> str:
     return " and ".join(filter(None, [*ties, "the recipe's wheels" if loaded.recipe.wheels else ""]))
 
 
-def _why_not(seen: Sighting) -> str:
+def _why_not(seen: ImageKnowledge) -> str:
     return "is not on this machine" if seen == "absent" else "only ./run-recipe.sh can start, with Docker"
 
 
@@ -183,3 +183,7 @@ def _review(image: Image, engine: Engine | None, where: str) -> Iterator[Finding
             f"{image.name} comes ready-made, so the build arguments {' '.join(image.build_args)} do nothing"
         )
         yield warning("key-not-followed", message, "Remove them, or build that image and name its local tag.")
+
+
+# Earlier names.
+Sighting = ImageKnowledge

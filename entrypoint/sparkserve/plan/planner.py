@@ -10,7 +10,7 @@ from sparkserve.flags.table import FlagTable, locked_table
 from sparkserve.flags.values import as_text
 from sparkserve.flags.words import SECRET_FLAGS
 from sparkserve.plan import sizes
-from sparkserve.plan.adapt import shipped_recipes, tailor, without_secrets
+from sparkserve.plan.adapt import adapt_recipe, shipped_recipes, without_secrets
 from sparkserve.plan.address import plan_access
 from sparkserve.plan.arguments import GENERAL_FLAGS, Arguments
 from sparkserve.plan.container_options import check_options
@@ -24,7 +24,7 @@ from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.foreign.translate import EXECUTOR, ON_NATIVE_EXECUTOR
 from sparkserve.recipes.foreign.variables import LAUNCHERS_ENV, is_forwarded, read_eugr_keys
 from sparkserve.recipes.mods import Mod, known_mods
-from sparkserve.recipes.settings import resolve_tunables
+from sparkserve.recipes.settings import resolve_recipe_settings
 from sparkserve.recipes.templates import names_in, render
 from sparkserve.recipes.warmup import check_modules
 from sparkserve.settings import rules
@@ -83,7 +83,7 @@ class _Planner:
         request, settings = self.request, self.settings
         addresses, findings = ([], []) if request.solo else listed_nodes(settings, self.given)
         count = len(addresses) or (None if request.assume_nodes else 1)
-        tailored = tailor(written, request, settings, self.given, count)
+        tailored = adapt_recipe(written, request, settings, self.given, count)
         loaded, self.table, self.given = tailored.loaded, table or tailored.table, tailored.given
         recipe = loaded.recipe
         addresses = addresses or [LOCAL, *(f"worker{rank}" for rank in range(1, count or recipe.nodes))]
@@ -92,7 +92,7 @@ class _Planner:
             warning("caution", text, "Nothing, if you have allowed for it.") for text in recipe.cautions
         ]
         self.findings += self._choose_mods(loaded)
-        values, from_user, findings = resolve_tunables(recipe, self.given, self.table)
+        values, from_user, findings = resolve_recipe_settings(recipe, self.given, self.table)
         self.findings += findings
         context = values | {
             "model": recipe.model.model_dump(),

@@ -9,7 +9,7 @@ from sparkserve.base.entries import Entry
 from sparkserve.base.findings import Finding, Refusal
 from sparkserve.base.paths import working_folder
 from sparkserve.plan.container_options import ContainerOptions
-from sparkserve.plan.image_choice import Sighting
+from sparkserve.plan.image_choice import ImageKnowledge
 from sparkserve.recipes.catalogue import STARTER, LoadedRecipe, find_recipe, load_recipe, recipe_name
 from sparkserve.settings.envfile import read_env_file
 from sparkserve.settings.rules import ARCH, ARCH_VARIABLE
@@ -39,7 +39,7 @@ class Request:
     more_mods: Sequence[str] = ()
     """From --apply-mod."""
     container: ContainerOptions = field(default_factory=ContainerOptions)
-    image: Sighting = "remembered"
+    image: ImageKnowledge = "remembered"
 
 
 def host_environment() -> dict[str, str]:

@@ -14,13 +14,13 @@ from sparkserve.recipes.schema import Recipe
 from sparkserve.recipes.warmup import XQA
 from sparkserve.settings.supervision import Supervision
 
-ORDER_VARIABLE = "SPARKSERVE_ORDER"
+SPEC_VARIABLE = "SPARKSERVE_ORDER"
 _MAX_BYTES = 120_000  # Linux passes at most 128 KiB in one variable
 _LATER_SETTINGS = {"memory_check", "host_reserve_gib", "warm_up_requests"}
 """At their defaults they are no part of an identity, which an image without them must arrive at too."""
 
 
-class Order(BaseModel):
+class NodeSpec(BaseModel):
     """It holds no secret. The engine's variables travel beside it, as the process's own."""
 
     model_config = ConfigDict(frozen=True)
@@ -48,7 +48,7 @@ class Order(BaseModel):
     """The recipe's. It travels here, where an older image ignores it; in the recipe it would be refused."""
 
     @classmethod
-    def of(cls, launch: Launch, node: NodePlan, launch_id: str = "") -> "Order":
+    def of(cls, launch: Launch, node: NodePlan, launch_id: str = "") -> "NodeSpec":
         return cls(
             name=launch.name,
             recipe=launch.recipe,
@@ -68,19 +68,19 @@ class Order(BaseModel):
         )
 
     @classmethod
-    def decode(cls, text: str) -> "Order":
+    def decode(cls, text: str) -> "NodeSpec":
         try:
             order = cls.model_validate_json(text)
         except ValidationError as invalid:
             problem = invalid.errors()[0]
             raise refuse(
                 "bad-order",
-                f"this image cannot read the launcher's {ORDER_VARIABLE}: {problem['loc']}: {problem['msg']}",
+                f"this image cannot read the launcher's {SPEC_VARIABLE}: {problem['loc']}: {problem['msg']}",
                 "The launcher and the image are of different versions. Run `sparkserve image build`.",
             ) from None
         return order._with_warmup([*order.recipe.warmup, *order.xqa_warmup], ())
 
-    def _with_warmup(self, in_recipe: list[str], apart: tuple[str, ...]) -> "Order":
+    def _with_warmup(self, in_recipe: list[str], apart: tuple[str, ...]) -> "NodeSpec":
         recipe = self.recipe.model_copy(update={"warmup": in_recipe})
         return self.model_copy(update={"recipe": recipe, "xqa_warmup": apart})
 
@@ -116,6 +116,12 @@ def _surroundings(launch: Launch) -> str:
     return hashlib.sha256(repr((launch.engine_id, launch.container)).encode()).hexdigest()[:16]
 
 
-def order_environment(launch: Launch, node: NodePlan, launch_id: str) -> dict[str, str]:
+def spec_environment(launch: Launch, node: NodePlan, launch_id: str) -> dict[str, str]:
     """What the launcher sets for the entrypoint of one node."""
-    return {**node.env, ORDER_VARIABLE: Order.of(launch, node, launch_id).encode()}
+    return {**node.env, SPEC_VARIABLE: NodeSpec.of(launch, node, launch_id).encode()}
+
+
+# Earlier names.
+Order = NodeSpec
+order_environment = spec_environment
+ORDER_VARIABLE = SPEC_VARIABLE

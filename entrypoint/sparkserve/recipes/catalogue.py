@@ -16,7 +16,7 @@ from sparkserve.base.paths import project_root
 from sparkserve.base.yamlfile import Document, KeyPath, load_yaml
 from sparkserve.flags.table import FlagTable, locked_table
 from sparkserve.recipes.foreign.keys import is_foreign, with_includes
-from sparkserve.recipes.foreign.translate import Situation, translate
+from sparkserve.recipes.foreign.translate import UserChoices, translate
 from sparkserve.recipes.schema import Evidence, Image, Recipe, Setting, Weights, Wheel
 
 STARTER = "qwen3-4b"
@@ -81,11 +81,11 @@ def load_recipe(path: Path) -> LoadedRecipe:
     label = f"recipes/{path.name}" if path.parent.name == "recipes" else str(path)
     document = load_yaml(read_text(path), label)
     if isinstance(document.data, dict) and is_foreign(document.data):
-        return read_foreign(with_includes(document, path), path, locked_table(), Situation())
+        return read_foreign(with_includes(document, path), path, locked_table(), UserChoices())
     return replace(parse_recipe(document, recipe_name(str(path))), path=path)
 
 
-def read_foreign(source: Document, path: Path, table: FlagTable, situation: Situation) -> LoadedRecipe:
+def read_foreign(source: Document, path: Path, table: FlagTable, situation: UserChoices) -> LoadedRecipe:
     document, findings = translate(source, table, situation)
     try:
         loaded = parse_recipe(document, recipe_name(str(path)))

@@ -15,7 +15,7 @@ from sparkserve.settings.general import FLAG_SETTINGS
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
-def resolve_tunables(
+def resolve_recipe_settings(
     recipe: Recipe, entries: Mapping[str, Entry], table: FlagTable
 ) -> tuple[dict[str, Any], dict[str, Entry], list[Finding]]:
     """Every setting's value, and the user's entries that were accepted."""
@@ -70,3 +70,7 @@ def _as_flag_value(text: str, name: str, table: FlagTable) -> Scalar:
     if value is None:
         raise ValueError("a value, not None")
     return "auto" if flag.type == "size-or-auto" and value == -1 else value
+
+
+# Earlier names.
+resolve_tunables = resolve_recipe_settings

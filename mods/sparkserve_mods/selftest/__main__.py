@@ -14,11 +14,11 @@ import torch
 from sparkserve.base.files import require_space
 from sparkserve.base.findings import Finding, Refusal, error, refuse
 from sparkserve.base.paths import state_root
-from sparkserve.container.lock_drift import read_stamp
+from sparkserve.container.lock_drift import read_build_info
 from sparkserve.flags.values import size
 from sparkserve.plan.launch import flag_value
 from sparkserve.protocol.selftest import SelftestResult, write_result
-from sparkserve.protocol.spec import ORDER_VARIABLE, Order
+from sparkserve.protocol.spec import SPEC_VARIABLE, NodeSpec
 from sparkserve.recipes.mods import selftest_mod
 from sparkserve_mods.selftest.checkpoint import random_checkpoint
 from sparkserve_mods.selftest.configs import Config, shallow_config, tiny_config
@@ -31,7 +31,7 @@ _RECORDING = {"--worker-cls": "sparkserve_mods.selftest.worker.RecordingWorker"}
 _SHORTEST_CONTEXT = 1024
 
 
-def selftest(order: Order, scratch: Path, result: SelftestResult) -> None:
+def selftest(order: NodeSpec, scratch: Path, result: SelftestResult) -> None:
     """Fill `result` as far as the steps get. Raises `Refusal` if one of them fails."""
     mod, on_gpu = selftest_mod(order.name, order.recipe), order.recipe.device == "gpu"
     config, device = (shallow_config(mod), "cuda") if on_gpu else (tiny_config(mod), "cpu")
@@ -79,8 +79,10 @@ def _say(text: str) -> None:
 
 def main(compile_cache: Path) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    order = Order.decode(os.environ[ORDER_VARIABLE])
-    result = SelftestResult(recipe=order.name, fingerprint=read_stamp().fingerprint, started_at=time.time())
+    order = NodeSpec.decode(os.environ[SPEC_VARIABLE])
+    result = SelftestResult(
+        recipe=order.name, fingerprint=read_build_info().fingerprint, started_at=time.time()
+    )
     findings: Sequence[Finding] = ()
     compile_cache.mkdir(parents=True, exist_ok=True)
     try:

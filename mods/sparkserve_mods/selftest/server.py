@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sparkserve.base.findings import Refusal, refuse
 from sparkserve.plan.launch import flag_value, with_flag
-from sparkserve.protocol.spec import ORDER_VARIABLE, Order
+from sparkserve.protocol.spec import SPEC_VARIABLE, NodeSpec
 from sparkserve.protocol.state import State, read_state
 
 _LOOPBACK = "127.0.0.1"
@@ -30,7 +30,7 @@ class Server:
 
 @contextmanager
 def serving(
-    order: Order, checkpoint: Path, state_root: Path, flags: Mapping[str, str], env: Mapping[str, str]
+    order: NodeSpec, checkpoint: Path, state_root: Path, flags: Mapping[str, str], env: Mapping[str, str]
 ) -> Iterator[Server]:
     """Start `order` on a port of its own, with `flags` and `env` added. Its log goes to standard error."""
     with socket.create_server((_LOOPBACK, 0)) as probe:
@@ -38,7 +38,7 @@ def serving(
     url, key = f"http://{_LOOPBACK}:{port}", secrets.token_hex()
     argv = _command(order.argv, checkpoint, {"--host": _LOOPBACK, "--port": str(port), **flags})
     own = order.model_copy(update={"argv": argv, "host": _LOOPBACK, "port": port, "url": url})
-    variables = {ORDER_VARIABLE: own.encode(), "VLLM_API_KEY": key, "SPARKSERVE_STATE": str(state_root)}
+    variables = {SPEC_VARIABLE: own.encode(), "VLLM_API_KEY": key, "SPARKSERVE_STATE": str(state_root)}
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "sparkserve", "entrypoint"],
         env={**os.environ, **env, **variables},

@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparkserve.container.lock_drift import read_stamp
+from sparkserve.container.lock_drift import read_build_info
 from tests.support.wheels import make_wheel, write_lock
 
 ENSURE = "import pathlib, sparkserve.image.venv as n; print(n.ensure_engine_venv(pathlib.Path('x.lock')))"
@@ -34,7 +34,7 @@ def test_one_venv_for_each_lock_is_made_once(commands, index, tmp_path):
     write_lock(tmp_path / "x.lock", make_wheel(index.folder, "app", "1"))
     first, installs = ensure(commands, callers=2)
     assert (installed(first), installs) == ("1", 1)
-    assert read_stamp(first).fingerprint.startswith("native-")
+    assert read_build_info(first).fingerprint.startswith("native-")
 
     # As if it had been interrupted
     (first / "sparkserve-stamp.json").unlink()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve.base.findings import Finding, Refusal
-from sparkserve.host.cluster.members import Roster
+from sparkserve.host.cluster.members import ClusterRecord
 from sparkserve.host.cluster.ranks import alive_script
 from sparkserve.host.cluster.ssh import Node, section, sections
 from sparkserve.protocol.state import FIRST_FAILURE_LOG, LOG_FOLDER
@@ -82,7 +82,7 @@ fi"""
         return Piece(log, int(size), text, fields["later"], bool(fields["alive"]))
 
 
-def rank_logs(name: str, folder: Path, roster: Roster) -> list[RankLog]:
+def rank_logs(name: str, folder: Path, roster: ClusterRecord) -> list[RankLog]:
     """`folder` is the head's."""
     head = RankLog(0, Node.parse(roster.head, local=True), folder)
     return [head, *(RankLog(member.rank, member.node, member.state / name) for member in roster.workers)]

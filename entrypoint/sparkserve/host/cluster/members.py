@@ -25,7 +25,7 @@ class Member(BaseModel, frozen=True):
         return Node.parse(self.address)
 
 
-class Roster(BaseModel, frozen=True):
+class ClusterRecord(BaseModel, frozen=True):
     format: Literal[1] = 1
     launch_id: str
     identity: str
@@ -41,10 +41,10 @@ class Roster(BaseModel, frozen=True):
         return [member for member in (*self.workers, *self.strays) if not member.stopped]
 
 
-def read_roster(name: str) -> Roster | None:
+def read_cluster_record(name: str) -> ClusterRecord | None:
     path = state_root() / name / ROSTER_FILE
     try:
-        return Roster.model_validate_json(path.read_bytes())
+        return ClusterRecord.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         return None
     except ValidationError as invalid:
@@ -55,7 +55,7 @@ def read_roster(name: str) -> Roster | None:
         ) from None
 
 
-def write_roster(name: str, roster: Roster) -> None:
+def write_cluster_record(name: str, roster: ClusterRecord) -> None:
     """For its owner alone: the identity is a hash over the secrets too."""
     with replacing(state_root() / name / ROSTER_FILE) as scratch:
         scratch.touch(0o600)
@@ -65,3 +65,9 @@ def write_roster(name: str, roster: Roster) -> None:
 def rostered() -> list[str]:
     """The recipes that have been started on several nodes."""
     return [path.parent.name for path in sorted(state_root().glob(f"*/{ROSTER_FILE}"))]
+
+
+# Earlier names.
+Roster = ClusterRecord
+read_roster = read_cluster_record
+write_roster = write_cluster_record

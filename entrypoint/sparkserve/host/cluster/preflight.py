@@ -16,7 +16,7 @@ from sparkserve.host.cluster.ssh import Node, client_settings, on_each, refusals
 from sparkserve.host.cluster.sync import image as images
 from sparkserve.host.cluster.sync.files import parcels_for
 from sparkserve.host.cluster.sync.image import Image
-from sparkserve.host.cluster.sync.remote import Stock, conflict, take_stock
+from sparkserve.host.cluster.sync.remote import RemoteFiles, conflict, take_stock
 from sparkserve.host.cluster.topology import Topology, check_devices, derive
 from sparkserve.host.compose import Site
 from sparkserve.host.doctor.facts import HostFacts
@@ -38,7 +38,7 @@ class Examined:
     links: Links
     has_image: bool
     has_old_rank: bool
-    stocks: tuple[Stock, ...]
+    stocks: tuple[RemoteFiles, ...]
     findings: tuple[Finding, ...]
 
 
@@ -101,7 +101,7 @@ def examine(request: Request, launch: Launch, image: Image | None, plan: NodePla
     return Examined(node, site, found, theirs is not None, has_old_rank, stocks, tuple(findings))
 
 
-def _gather(node: Node, launch: Launch, site: Site, stocks: Sequence[Stock]) -> tuple[HostFacts, bool]:
+def _gather(node: Node, launch: Launch, site: Site, stocks: Sequence[RemoteFiles]) -> tuple[HostFacts, bool]:
     """The doctor's facts, and in the same round trip whether the recipe has a container there."""
     old: list[str] = []
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.host import servers
-from sparkserve.host.cluster.members import Member, Roster, read_roster, write_roster
+from sparkserve.host.cluster.members import ClusterRecord, Member, read_cluster_record, write_cluster_record
 from sparkserve.host.cluster.ssh import Node, on_each, refusals, section, sections
 from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State, describe, parse_state
 
@@ -40,9 +40,9 @@ class Rank:
         return [found for found in self.state.findings if found.level == "error"]
 
 
-def roster_of(server: servers.Server) -> Roster | None:
+def cluster_of(server: servers.Server) -> ClusterRecord | None:
     """None unless the recipe's last start was on several nodes."""
-    roster = read_roster(server.name)
+    roster = read_cluster_record(server.name)
     if roster and server.state and server.state.nodes == 1 and server.state.launch_id != roster.launch_id:
         return None
     return roster
@@ -72,7 +72,7 @@ def peek(name: str, launch_id: str, member: Member) -> State | None:
     return state if state.launch_id == launch_id else None
 
 
-def look_at(server: servers.Server, roster: Roster) -> list[Rank]:
+def look_at(server: servers.Server, roster: ClusterRecord) -> list[Rank]:
     own = server.state if server.state and server.state.launch_id == roster.launch_id else None
     ranks = [Rank(0, roster.head, own)]
     states = on_each(partial(peek, server.name, roster.launch_id), roster.workers)
@@ -130,17 +130,17 @@ def stop_on(node: Node, name: str, state: Path) -> bool:
 
 def stop_workers(name: str, only: Collection[str] | None = None) -> tuple[bool, list[Finding]]:
     """Whether any rank was stopped, and why some could not be. Those are remembered for the next try."""
-    if (roster := read_roster(name)) is None:
+    if (roster := read_cluster_record(name)) is None:
         return False, []
     members = [member for member in roster.unstopped if only is None or member.address in only]
     results = on_each(lambda member: stop_on(member.node, name, member.state), members)
     done = [member for member, result in zip(members, results, strict=True) if isinstance(result, bool)]
-    if done and read_roster(name) == roster:  # not if a new start has replaced it meanwhile
+    if done and read_cluster_record(name) == roster:  # not if a new start has replaced it meanwhile
         workers = tuple(
             each.model_copy(update={"stopped": True}) if each in done else each for each in roster.workers
         )
         strays = tuple(member for member in roster.strays if member not in done)
-        write_roster(name, roster.model_copy(update={"workers": workers, "strays": strays}))
+        write_cluster_record(name, roster.model_copy(update={"workers": workers, "strays": strays}))
     later = f"Its rank of {name} may still run: repeat `sparkserve stop {name}` once it is back."
     return True in results, [replace(found, fix=f"{found.fix} {later}") for found in refusals(results)]
 
@@ -155,3 +155,7 @@ def stop_everywhere(name: str) -> tuple[bool, list[Finding]]:
     outcomes = [result for result in results if not isinstance(result, Refusal)]
     problems = [*refusals(results), *(problem for _, found in outcomes for problem in found)]
     return any(stopped for stopped, _ in outcomes), problems
+
+
+# Earlier names.
+roster_of = cluster_of

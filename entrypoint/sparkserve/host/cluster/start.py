@@ -12,7 +12,13 @@ from sparkserve.base.findings import Finding, Refusal, has_errors, refuse
 from sparkserve.base.paths import state_root
 from sparkserve.host import compose, launcher, servers
 from sparkserve.host.cluster import ranks
-from sparkserve.host.cluster.members import Member, Roster, read_roster, rostered, write_roster
+from sparkserve.host.cluster.members import (
+    ClusterRecord,
+    Member,
+    read_cluster_record,
+    rostered,
+    write_cluster_record,
+)
 from sparkserve.host.cluster.preflight import Checkup, Examined, check_nodes
 from sparkserve.host.cluster.ssh import on_all
 from sparkserve.host.cluster.sync.copy import Delivery, deliver
@@ -26,7 +32,7 @@ from sparkserve.plan.launch import Launch, NodePlan, Plan
 from sparkserve.plan.placement import uses_rdma
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 
 _RDMA_SERVICE = {"devices": ["/dev/infiniband:/dev/infiniband"]}
 _LAYOUTS = {
@@ -73,7 +79,7 @@ def start(request: Request, launch: Launch, *, want_native: bool, say: Say) -> t
         plan = make_plan(replace(request, node_env=checkup.topology.env))
         launch = plan.accepted()
         identity, old = _identity(launch, image), servers.look_up(launch.name)
-        if (roster := ranks.roster_of(old)) and roster.identity == identity and _runs(old, roster):
+        if (roster := ranks.cluster_of(old)) and roster.identity == identity and _runs(old, roster):
             say(f"{launch.name} is already running with these settings.")
             return plan, Started(folder, roster.launch_id, fresh=False)
 
@@ -83,8 +89,8 @@ def start(request: Request, launch: Launch, *, want_native: bool, say: Say) -> t
         )
         if _stop_old_ranks(launch.name, checkup, say):
             check(image)  # now the ports and the memory count
-        earlier = read_roster(launch.name)
-        roster = Roster(
+        earlier = read_cluster_record(launch.name)
+        roster = ClusterRecord(
             launch_id=uuid.uuid4().hex,
             identity=identity,
             head=launch.nodes[0].address,
@@ -96,7 +102,7 @@ def start(request: Request, launch: Launch, *, want_native: bool, say: Say) -> t
             strays=tuple(earlier.unstopped) if earlier else (),
         )
         say(f"Starting {len(launch.nodes)} ranks, joined by {_LAYOUTS[roster.layout]}.")
-        write_roster(launch.name, roster)  # first, so that `stop` finds the ranks whatever happens next
+        write_cluster_record(launch.name, roster)  # first, so that `stop` finds the ranks in any case
         _start_ranks(launch, image, roster, checkup, say)
         return plan, Started(folder, roster.launch_id, fresh=True)
 
@@ -127,11 +133,11 @@ def _built_image(launch: Launch) -> Image | None:
 
 
 def _identity(launch: Launch, image: Image) -> str:
-    parts = [image.id, *(Order.of(launch, node).identity(node.env) for node in launch.nodes)]
+    parts = [image.id, *(NodeSpec.of(launch, node).identity(node.env) for node in launch.nodes)]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
-def _runs(server: servers.Server, roster: Roster) -> bool:
+def _runs(server: servers.Server, roster: ClusterRecord) -> bool:
     return server.running and all(
         rank.state and rank.state.alive and rank.state.status in ("starting", "ready", "restarting")
         for rank in ranks.look_at(server, roster)
@@ -163,7 +169,7 @@ def _stop_old_ranks(name: str, checkup: Checkup, say: Say) -> bool:
     return stopped or bool(occupied)
 
 
-def _start_ranks(launch: Launch, image: Image, roster: Roster, checkup: Checkup, say: Say) -> None:
+def _start_ranks(launch: Launch, image: Image, roster: ClusterRecord, checkup: Checkup, say: Say) -> None:
     """All of them or none."""
 
     def start_rank(plan: NodePlan) -> None:

@@ -37,7 +37,7 @@ _SERVED = "--served-model-name"
 
 
 @dataclass(frozen=True)
-class Situation:
+class UserChoices:
     nodes: int | None = None
     """None for as many as the file asks for."""
     values: Mapping[str, Any] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Situation:
     """From `.env` and `-e`, for a command that mentions `$NAME`."""
 
 
-def translate(source: Document, table: FlagTable, situation: Situation) -> tuple[Document, list[Finding]]:
+def translate(source: Document, table: FlagTable, situation: UserChoices) -> tuple[Document, list[Finding]]:
     """The result's lines are those of `source`. Raises `Refusal` where no command can be made at all."""
     translator = _Translator(source, replace(table, exact=False), situation)
     try:
@@ -57,7 +57,7 @@ def translate(source: Document, table: FlagTable, situation: Situation) -> tuple
 
 
 class _Translator:
-    def __init__(self, source: Document, table: FlagTable, situation: Situation) -> None:
+    def __init__(self, source: Document, table: FlagTable, situation: UserChoices) -> None:
         self.source, self.table, self.situation = source, table, situation
         self.keys, self.findings = read_keys(source)
         if any(finding.code == "other-engine" for finding in self.findings):
@@ -280,3 +280,7 @@ def _as_value(argument: Argument) -> Any:
         return argument.on
     texts = [literal(text) for text in argument.values]
     return texts if len(texts) > 1 else texts[0]
+
+
+# Earlier names.
+Situation = UserChoices

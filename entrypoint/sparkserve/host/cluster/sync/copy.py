@@ -15,7 +15,7 @@ from sparkserve.base.findings import Finding, Refusal, refuse, warning
 from sparkserve.host.cluster.ssh import Node, on_all, on_each, refusals
 from sparkserve.host.cluster.sync.files import Item
 from sparkserve.host.cluster.sync.image import Image, copy_image
-from sparkserve.host.cluster.sync.remote import Stock, conflict, take_stock, write_records
+from sparkserve.host.cluster.sync.remote import RemoteFiles, conflict, take_stock, write_records
 from sparkserve.weights.pagecache import release_file
 
 _BLOCK = 4 * 2**20
@@ -29,7 +29,7 @@ class Delivery:
     node: Node
     image: Image | None
     """None if it has the image."""
-    stocks: Sequence[Stock]
+    stocks: Sequence[RemoteFiles]
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _tasks(delivery: Delivery, say: Report) -> Iterator[_Task]:
             yield _Task(node, size, partial(_supply, node, stock, items, say))
 
 
-def _supply(node: Node, stock: Stock, items: list[Item], say: Report, advance: Advance) -> None:
+def _supply(node: Node, stock: RemoteFiles, items: list[Item], say: Report, advance: Advance) -> None:
     """`items` have the same contents."""
     first = items[0]
     digest = first.digest or _sha256(first.source)
@@ -182,7 +182,7 @@ def _record(delivery: Delivery, say: Report) -> None:
             say(str(_unrecorded(stock, refusal.findings[0])))
 
 
-def _unrecorded(stock: Stock, cause: Finding) -> Finding:
+def _unrecorded(stock: RemoteFiles, cause: Finding) -> Finding:
     message = (
         f"the hashes of {stock.parcel.label} cannot be recorded, so each start repeats them: {cause.message}"
     )

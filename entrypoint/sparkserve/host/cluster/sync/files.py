@@ -44,7 +44,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FileSet:
     label: str
     folder: Path
     items: tuple[Item, ...]
@@ -55,7 +55,7 @@ class Parcel:
     """A file in it that sparkserve did not put there is never replaced."""
 
 
-def parcels_for(launch: Launch, node: NodePlan, site: Site) -> tuple[Parcel, ...]:
+def parcels_for(launch: Launch, node: NodePlan, site: Site) -> tuple[FileSet, ...]:
     """Of the weights, only those that the head has already."""
     parcels = [
         _from_cache(weights, snapshot, launch.host_env, site)
@@ -66,10 +66,10 @@ def parcels_for(launch: Launch, node: NodePlan, site: Site) -> tuple[Parcel, ...
     if (named := model_folder(launch)) and (model := Path(named)).exists():
         folder, files = (model, _files_under(model)) if model.is_dir() else (model.parent, iter([model]))
         items = tuple(_plain(str(file), file, file, folder) for file in files)
-        parcels.append(Parcel(named, folder, items, own / "model", users_own=True))
+        parcels.append(FileSet(named, folder, items, own / "model", users_own=True))
     if copies := flag_file_copies(launch, node, site):
         items = tuple(_plain(copy.name, file, copy, copy.parent) for file, copy in copies.items())
-        parcels.append(Parcel("the files that flags name", own / "files", items, own / "flags"))
+        parcels.append(FileSet("the files that flags name", own / "files", items, own / "flags"))
     return tuple(parcels)
 
 
@@ -79,7 +79,7 @@ def flag_file_copies(launch: Launch, node: NodePlan, site: Site) -> dict[Path, P
     return {file: folder / f"{_key(str(file))}-{file.name}" for file in flag_files(launch, node)}
 
 
-def _from_cache(weights: Weights, snapshot: Snapshot, env: Mapping[str, str], site: Site) -> Parcel:
+def _from_cache(weights: Weights, snapshot: Snapshot, env: Mapping[str, str], site: Site) -> FileSet:
     there = RepoCache(site.hub_cache, weights.repo)
     present = snapshot_manifest(snapshot)
     items = []
@@ -93,7 +93,7 @@ def _from_cache(weights: Weights, snapshot: Snapshot, env: Mapping[str, str], si
         else:
             items.append(_plain(name, source, path, there.records))
     listing = RepoCache(hub_cache(env), weights.repo).manifest(snapshot.commit) or present
-    return Parcel(weights.repo, there.folder, tuple(items), there.records, Origin(weights.revision, listing))
+    return FileSet(weights.repo, there.folder, tuple(items), there.records, Origin(weights.revision, listing))
 
 
 def _plain(name: str, source: Path, path: Path, scratch: Path) -> Item:
@@ -120,3 +120,7 @@ def _files_under(folder: Path) -> Iterator[Path]:
 
 def _key(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+# Earlier names.
+Parcel = FileSet

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from sparkserve.base.findings import Finding, error
 from sparkserve.host.cluster.ssh import Node, section, sections
-from sparkserve.host.cluster.sync.files import Item, Parcel
+from sparkserve.host.cluster.sync.files import FileSet, Item
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.files import name_some
 
@@ -24,7 +24,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Holding:
+class RemoteCopies:
     """The worker's files at an item's three paths."""
 
     path: File | None
@@ -33,9 +33,9 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Stock:
-    parcel: Parcel
-    holdings: Mapping[Item, Holding]
+class RemoteFiles:
+    parcel: FileSet
+    holdings: Mapping[Item, RemoteCopies]
     records: Mapping[str, str]
     """The text of each file in the parcel's `records` folder."""
     stamps: Mapping[str, str]
@@ -71,7 +71,7 @@ class Stock:
         return self.parcel.users_own and file is not None and file.stamp != copied
 
 
-def conflict(node: Node, parcel: Parcel, items: list[Item]) -> Finding:
+def conflict(node: Node, parcel: FileSet, items: list[Item]) -> Finding:
     names = name_some([str(item.path.relative_to(parcel.folder)) for item in items])
     return error(
         "model-path-differs",
@@ -80,7 +80,7 @@ def conflict(node: Node, parcel: Parcel, items: list[Item]) -> Finding:
     )
 
 
-def take_stock(node: Node, parcel: Parcel) -> Stock:
+def take_stock(node: Node, parcel: FileSet) -> RemoteFiles:
     lines = [
         f"for file in {shlex.quote(str(parcel.records))}/*.json; do",
         """if [ -f "$file" ]; then printf '\\n@@ %s\\n' "${file##*/}"; cat "$file"; fi; done""",
@@ -91,12 +91,12 @@ def take_stock(node: Node, parcel: Parcel) -> Stock:
         lines += [f"look {shlex.quote(str(path))}" for path in (item.path, item.blob, item.partial)]
     records = sections(node.run("\n".join(lines)))
     files = iter(map(_file, records.pop("files").splitlines()))
-    holdings = {item: Holding(next(files), next(files), next(files)) for item in parcel.items}
+    holdings = {item: RemoteCopies(next(files), next(files), next(files)) for item in parcel.items}
     with _mirror(records) as cache:
-        return Stock(parcel, holdings, records, cache.verified())
+        return RemoteFiles(parcel, holdings, records, cache.verified())
 
 
-def write_records(node: Node, stock: Stock) -> None:
+def write_records(node: Node, stock: RemoteFiles) -> None:
     """For a stock that was taken once every item had been verified."""
     parcel, lines = stock.parcel, []
     with _mirror(stock.records) as cache:
@@ -127,3 +127,8 @@ def _mirror(records: Mapping[str, str]) -> Iterator[RepoCache]:
 
 def _file(line: str) -> File | None:
     return None if line == "-" else File(int(line.split()[0]), line.replace(".", ""))
+
+
+# Earlier names.
+Stock = RemoteFiles
+Holding = RemoteCopies

@@ -9,7 +9,7 @@ from sparkserve.base.findings import Refusal
 from sparkserve.cli.main import main
 from sparkserve.container.prepare import pinned
 from sparkserve.host import launcher
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 from sparkserve.weights.needs import weights_of
 from tests.support.foreign import USUAL, eugr, flags, run
 from tests.support.mock_hub import REPO, MockHub
@@ -153,7 +153,7 @@ def test_a_key_in_the_file_is_used_and_never_shown(tmp_path):
         "secret-two",
         True,
     )
-    assert "secret-" not in json.dumps(result.as_json()) + Order.of(result.launch, node).encode()
+    assert "secret-" not in json.dumps(result.as_json()) + NodeSpec.of(result.launch, node).encode()
 
 
 def test_a_key_that_the_file_asks_for_must_be_given(tmp_path):
@@ -165,7 +165,7 @@ def test_a_key_that_the_file_asks_for_must_be_given(tmp_path):
 def test_the_served_name_outlives_offline_mode(tmp_path):
     def served(**settings):
         launch = plan(tmp_path, "demo", e=settings).accepted()
-        argv = pinned(Order.of(launch, launch.nodes[0]), {"HF_HOME": str(tmp_path)})
+        argv = pinned(NodeSpec.of(launch, launch.nodes[0]), {"HF_HOME": str(tmp_path)})
         assert argv.count("--served-model-name") == 1
         return argv[argv.index("--served-model-name") + 1]
 

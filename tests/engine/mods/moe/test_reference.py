@@ -10,7 +10,7 @@ import torch
 from sparkserve_mods.moe import exl3, hybrid, layer, reference, synthetic
 from sparkserve_mods.moe.reference import relative_error
 
-VECTOR = Path(__file__).parents[2] / "data" / "exl3_k2_mcg.npz"
+VECTOR = Path(__file__).parents[3] / "data" / "exl3_k2_mcg.npz"
 FORMATS = [synthetic.exl3_experts, synthetic.hybrid_experts]
 
 

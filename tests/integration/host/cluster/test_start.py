@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from sparkserve.host.cluster.members import Member, Roster, read_roster, write_roster
+from sparkserve.host.cluster.members import ClusterRecord, Member, read_cluster_record, write_cluster_record
 from tests.support.checkpoints import write_checkpoint
 from tests.support.serving import Cli, free_port
 from tests.support.sparks import RENAMED_PORTS, Spark
@@ -20,8 +20,8 @@ def test_each_rank_is_given_its_own_links_and_a_failed_start_leaves_none(cluster
     cli = Cli(tmp_path, **nodes.env)
     (nodes[0] / "home" / "state" / "other").mkdir(parents=True)
     left = Member(rank=1, address="w1", state=nodes[1] / "state")
-    write_roster(
-        "other", Roster(launch_id="old", identity="", head="localhost", layout="pair", workers=[left])
+    write_cluster_record(
+        "other", ClusterRecord(launch_id="old", identity="", head="localhost", layout="pair", workers=[left])
     )
     cli.env_file.write_text(
         f"CLUSTER_NODES=localhost,w1\nTENSOR_PARALLEL_SIZE=2\nGPU_MEMORY_UTILIZATION=0.01\nMASTER_PORT=29871\n"
@@ -33,7 +33,7 @@ def test_each_rank_is_given_its_own_links_and_a_failed_start_leaves_none(cluster
     said = cli.run("run", "qwen3-4b", "-d", status=1).stderr
     assert "Stopped the ranks that were left of other." in said and "a pair over RDMA" in said
     assert "error: w1: Compose could not start qwen3-4b: scripted nodes run nothing" in said
-    assert read_roster("qwen3-4b").unstopped == []
+    assert read_cluster_record("qwen3-4b").unstopped == []
     for name, devices in (("", "rocep1s0f1,roceP2p1s0f1"), ("w1", "mlx5_0,mlx5_2")):
         service = yaml.load((nodes[0] / f"override-{name}.yaml").read_text(), yaml.BaseLoader)["services"][
             "vllm"

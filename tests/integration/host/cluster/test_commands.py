@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkserve.host.cluster.members import Member, Roster, read_roster, write_roster
+from sparkserve.host.cluster.members import ClusterRecord, Member, read_cluster_record, write_cluster_record
 from tests.support.serving import Cli
 from tests.support.sparks import switched
 from tests.support.supervised import Supervised, eventually, unused_port
@@ -21,8 +21,9 @@ class Ranks:
         self.states = [Path(nodes.env["SPARKSERVE_STATE"]), nodes[1] / "state", nodes[2] / "state"]
         (self.states[0] / NAME).mkdir(parents=True)
         workers = [Member(rank=rank, address=f"w{rank}", state=self.states[rank]) for rank in (1, 2)]
-        write_roster(
-            NAME, Roster(launch_id="one", identity="", head="localhost", layout="switch", workers=workers)
+        write_cluster_record(
+            NAME,
+            ClusterRecord(launch_id="one", identity="", head="localhost", layout="switch", workers=workers),
         )
 
     def start(self, *scripts):
@@ -113,7 +114,7 @@ def test_stop_goes_on_past_a_node_that_is_off_and_remembers_it(ranks):
 
     (ranks.nodes[1] / "off").rename(ranks.nodes[2] / "off")
     assert ranks.cli.run("stop", NAME).stdout == f"Stopped {NAME}.\n"
-    assert read_roster(NAME).unstopped == [] and not (ranks.nodes[1] / "containers").exists()
+    assert read_cluster_record(NAME).unstopped == [] and not (ranks.nodes[1] / "containers").exists()
 
     (ranks.states[0] / NAME / "cluster.json").write_text("{")
     assert "[state-corrupt]" in ranks.cli.run("stop", status=1).stderr

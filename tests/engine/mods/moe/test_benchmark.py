@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 BENCHMARK = ROOT / "benchmarks" / "moe"
 MEASURED = BENCHMARK / "h100.json"
 

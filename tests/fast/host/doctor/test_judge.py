@@ -13,7 +13,7 @@ from sparkserve.host.doctor.judge import Needs
 from sparkserve.host.launcher import needs_of
 from tests.support.planning import plan
 
-IDLE_SPARK = (Path(__file__).parents[2] / "data" / "doctor" / "spark.txt").read_text()
+IDLE_SPARK = (Path(__file__).parents[3] / "data" / "doctor" / "spark.txt").read_text()
 GIB = 2**30
 ABSENT = "exit 127"
 CACHE = "path=/home/owner/.cache/huggingface/hub\n"

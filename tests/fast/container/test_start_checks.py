@@ -9,14 +9,14 @@ from sparkserve.image.finish import write_stamp
 
 def test_the_stamp_is_read_as_written(tmp_path):
     write_stamp(tmp_path, "abc-def", "abc")
-    assert lock_drift.read_stamp(tmp_path) == lock_drift.Stamp("abc-def", "abc")
-    assert lock_drift.read_stamp(tmp_path / "elsewhere") is lock_drift.UNSTAMPED
+    assert lock_drift.read_build_info(tmp_path) == lock_drift.BuildInfo("abc-def", "abc")
+    assert lock_drift.read_build_info(tmp_path / "elsewhere") is lock_drift.UNSTAMPED
 
 
 def test_a_stamp_of_another_format_is_refused(tmp_path):
     write_stamp(tmp_path, "", "").write_text('{"format": 2}')
     with pytest.raises(Refusal, match="format 2"):
-        lock_drift.read_stamp(tmp_path)
+        lock_drift.read_build_info(tmp_path)
 
 
 def test_moved_lost_and_added_packages_are_named(tmp_path):

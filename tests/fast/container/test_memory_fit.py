@@ -11,7 +11,7 @@ from sparkserve.container.supervisor import admission, memory
 from sparkserve.container.supervisor.admission import GIB, Supply, admit, judge
 from sparkserve.container.supervisor.job import Job
 from sparkserve.plan.launch import flag_value
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 from sparkserve.settings.supervision import Supervision
 from tests.support import planning
 from tests.support.checkpoints import safetensors_bytes
@@ -95,7 +95,7 @@ def test_stranded_cma_is_not_free(monkeypatch, tmp_path, cma_total, free):
 
 def order_of(folder, recipe, **options):
     launch = planning.plan(folder, recipe, assume_nodes=True, **options).launch
-    return Order.of(launch, launch.nodes[-1])
+    return NodeSpec.of(launch, launch.nodes[-1])
 
 
 def weights(folder, recipe, **options):
@@ -126,7 +126,7 @@ def test_a_local_folder_is_measured(tmp_path, drafted, size):
 @pytest.mark.parametrize(("recipe", "needs_ptx"), [(K2, False), ("qwen3-4b", True)])
 def test_needs_ptx_travels_where_an_older_image_ignores_it(tmp_path, recipe, needs_ptx):
     text = order_of(tmp_path, recipe).encode()
-    assert Order.decode(text).needs_ptx is needs_ptx
+    assert NodeSpec.decode(text).needs_ptx is needs_ptx
     assert "needs_ptx" not in json.loads(text)["recipe"] and json.loads(text)["supervision"] == {}
 
 

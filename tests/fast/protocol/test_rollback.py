@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sparkserve.protocol.spec import Order
+from sparkserve.protocol.spec import NodeSpec
 from sparkserve.recipes.catalogue import catalogue, load_recipe
 from sparkserve.recipes.warmup import ATTENTION, MODULES
 from tests.support.planning import plan
@@ -25,9 +25,9 @@ ON_OUR_IMAGE = [name for name, path in catalogue().items() if not load_recipe(pa
 @pytest.mark.parametrize("name", ON_OUR_IMAGE)
 def test_the_first_image_can_read_each_order_and_todays_keeps_the_warm_up(tmp_path, name):
     launch = plan(tmp_path, name, assume_nodes=True).accepted()
-    order = Order.of(launch, launch.nodes[0])
+    order = NodeSpec.of(launch, launch.nodes[0])
     sent = json.loads(order.encode())["recipe"]
     assert sent.keys() <= FIRST_FIELDS, "send the new field beside the recipe, as order.py does"
     assert set(sent.get("mods", ())) <= FIRST_MODS
     assert all(module in MODULES or ATTENTION.fullmatch(module) for module in sent.get("warmup", ()))
-    assert sorted(Order.decode(order.encode()).recipe.warmup) == sorted(launch.recipe.warmup)
+    assert sorted(NodeSpec.decode(order.encode()).recipe.warmup) == sorted(launch.recipe.warmup)
