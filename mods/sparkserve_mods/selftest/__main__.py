@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import transformers
 
 from sparkserve.base.files import require_space
 from sparkserve.base.findings import Finding, Refusal, error, refuse
@@ -25,7 +26,7 @@ from sparkserve_mods.selftest.configs import Config, shallow_config, tiny_config
 from sparkserve_mods.selftest.drafter import Draft
 from sparkserve_mods.selftest.judge import judge
 from sparkserve_mods.selftest.server import serving
-from sparkserve_mods.selftest.workloads import DRAFTS_VARIABLE, Client, run_workloads
+from sparkserve_mods.selftest.workloads import DRAFTS_VARIABLE, Client, long_prompt, prefill, run_workloads
 
 _RECORDING = {"--worker-cls": "sparkserve_mods.selftest.worker.RecordingWorker"}
 _SHORTEST_CONTEXT = 1024
@@ -53,7 +54,10 @@ def selftest(order: NodeSpec, scratch: Path, result: SelftestResult) -> None:
             message = f"the context of {client.context} tokens is too short for the self-test's prompts"
             raise refuse("selftest-context", message, f"Pass -e MAX_MODEL_LEN={_SHORTEST_CONTEXT}, or more.")
         chunk = size(flag_value(order.argv, "--max-num-batched-tokens") or str(client.context))
-        workloads = run_workloads(client, chunk, "--no-enable-prefix-caching" not in order.argv, drafting)
+        if on_gpu:
+            workloads = run_workloads(client, chunk, "--no-enable-prefix-caching" not in order.argv, drafting)
+        else:  # where each step decodes all the experts anew
+            workloads = [prefill(client), long_prompt(client, chunk, 2)]
     result.slowest_request_seconds = max(answer.seconds for each in workloads for answer in each.answers)
 
     _say("Computing the same tokens with Transformers, in float32.")
@@ -79,6 +83,7 @@ def _say(text: str) -> None:
 
 def main(compile_cache: Path) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    transformers.utils.logging.disable_progress_bar()
     order = NodeSpec.decode(os.environ[SPEC_VARIABLE])
     result = SelftestResult(
         recipe=order.name, fingerprint=read_build_info().fingerprint, started_at=time.time()

@@ -2,9 +2,9 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import requests
@@ -22,6 +22,9 @@ _LONGEST_PROMPT = 4400
 """The oracle's attention takes memory by the square of the length."""
 _FLAT = 2.0
 """A random drafter is accepted often only at a temperature that flattens both distributions."""
+_TAIL = 200
+_SIX_LENGTHS = (1, 7, 60, 126, 200, 250)
+_ACCEPTED, _HITS = "vllm:spec_decode_num_accepted_tokens_total", "vllm:prefix_cache_hits_total"
 _PATIENCE = 900
 
 
@@ -95,31 +98,40 @@ class Client:
 
 def run_workloads(client: Client, chunk: int, prefix_caching: bool, drafts: bool) -> list[Workload]:
     """`chunk` is the most tokens of one prefill step."""
-
-    def counting(name: str, what: str, counter: str, work: Callable[[], list[Answer]]) -> Workload:
-        before = client.counter(counter)
-        return Workload(name, work(), (what, client.counter(counter) - before))
-
-    # Past the window and two long compressions; shorter than one short compression; about to cross 128.
-    done = [Workload("prefill", client.together((300, 3, 125), 6, prompt_logprobs=0))]
-    done.append(Workload("greedy decode", [client.complete(client.prompt(100), 150)]))
-    lengths = (1, 7, 60, 126, 200, 250)
-    if drafts:
-        accepted = "vllm:spec_decode_num_accepted_tokens_total"
-        sample = lambda: client.together(lengths, 60, temperature=_FLAT, seed=0)  # noqa: E731
-        done.append(counting("six at once", "accepted drafts", accepted, sample))
-        recorded = client.complete(
-            client.prompt(200), 40, temperature=_FLAT, seed=0, request_id=RECORDED_REQUEST
-        )
-        done.append(Workload(RECORDED_REQUEST, [recorded]))
-    else:
-        done.append(Workload("six at once", client.together(lengths, 60, temperature=1, top_p=0.9, seed=0)))
+    done = [prefill(client), Workload("greedy decode", [client.complete(client.prompt(100), 150)])]
+    done += _drafting(client) if drafts else [_sampling(client)]
     if prefix_caching:
-        shared = client.prompt(600)
-        repeat = lambda: [client.complete(shared + client.prompt(9), 50) for _ in range(3)]  # noqa: E731
-        done.append(counting("shared prefix", "cached tokens", "vllm:prefix_cache_hits_total", repeat))
-    length = min(max(chunk, _INDEXER_CHOOSES) + 200, _LONGEST_PROMPT, client.context - 60)
-    long = client.complete(client.prompt(length), 60, prompt_logprobs=0)
-    # Only its end has been through the indexer's choice and a second chunk.
-    answer = Answer(long.tokens, long.logprobs[-260:], long.seconds)
-    return [*done, Workload(f"{length:,} tokens in {-(-length // chunk)} chunks", [answer])]
+        done.append(_shared_prefix(client))
+    return [*done, long_prompt(client, chunk, 60)]
+
+
+def prefill(client: Client) -> Workload:
+    """Past the window and two long compressions; shorter than one short compression; about to cross 128."""
+    return Workload("prefill", client.together((300, 3, 125), 6, prompt_logprobs=0))
+
+
+def long_prompt(client: Client, chunk: int, new_tokens: int) -> Workload:
+    length = min(max(chunk, _INDEXER_CHOOSES) + _TAIL, _LONGEST_PROMPT, client.context - new_tokens)
+    whole = client.complete(client.prompt(length), new_tokens, prompt_logprobs=0)
+    # Only its end has been through both the indexer's choice and a second chunk.
+    answer = replace(whole, logprobs=whole.logprobs[-_TAIL - new_tokens :])
+    chunks = -(-length // chunk)
+    return Workload(f"{length:,} tokens" + (f" in {chunks} chunks" if chunks > 1 else ""), [answer])
+
+
+def _sampling(client: Client) -> Workload:
+    return Workload("six at once", client.together(_SIX_LENGTHS, 60, temperature=1, top_p=0.9, seed=0))
+
+
+def _drafting(client: Client) -> list[Workload]:
+    before = client.counter(_ACCEPTED)
+    answers = client.together(_SIX_LENGTHS, 60, temperature=_FLAT, seed=0)
+    six = Workload("six at once", answers, ("accepted drafts", client.counter(_ACCEPTED) - before))
+    recorded = client.complete(client.prompt(200), 40, temperature=_FLAT, seed=0, request_id=RECORDED_REQUEST)
+    return [six, Workload(RECORDED_REQUEST, [recorded])]
+
+
+def _shared_prefix(client: Client) -> Workload:
+    before, shared = client.counter(_HITS), client.prompt(600)
+    answers = [client.complete(shared + client.prompt(9), 50) for _ in range(3)]
+    return Workload("shared prefix", answers, ("cached tokens", client.counter(_HITS) - before))

@@ -6,29 +6,13 @@ from types import SimpleNamespace
 import pytest
 import requests
 import torch
-import yaml
 
-from sparkserve.base.paths import project_root
-from tests.support.deepseek_configs import MODS, RECIPES
+from tests.support.deepseek_configs import MODS, cpu_recipe
 from tests.support.deepseek_oracle import TOLERANCE, errors, load_oracle, random_prompts, served_logprobs
 from tests.support.serving import native_server
 from tests.support.tiny_deepseek import generate
 
 NEW_TOKENS = 6
-
-
-def cpu_recipe(mod, checkpoint):
-    """The shipped recipe, changed only where a CPU or the tiny model requires it."""
-    recipe = yaml.safe_load((project_root() / "recipes" / f"{RECIPES[mod]}.yaml").read_text())
-    recipe |= {"model": {"repo": str(checkpoint)}, "device": "cpu", "mods": ["cpu-engine", mod], "warmup": []}
-    recipe["settings"] |= {"MAX_MODEL_LEN": 1024, "SERVED_MODEL_NAME": "tiny"}
-    del recipe["settings"]["GPU_MEMORY_UTILIZATION"]
-    recipe["settings"].pop("DSPARK_TOKENS", None)
-    recipe["args"] |= {"speculative-config": None, "enforce-eager": True, "kv-cache-memory-bytes": "256M"}
-    recipe["env"] |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
-    path = checkpoint.with_name(f"tiny-{mod}.yaml")
-    path.write_text(yaml.safe_dump(recipe))
-    return path
 
 
 @pytest.fixture(scope="module", params=MODS)
