@@ -1,7 +1,7 @@
 """Notes each kernel that a simulated start asks a compiler for, and can spare the start the compiling.
 
-With the compilers on, nothing here changes what runs. With them off, each library stops at a different point,
-which docs/simulated-start.md lists.
+With the compilers on, only the launch of a CuTe DSL kernel is replaced here. With them off, each one stops
+at a different point, which docs/simulated-start.md lists.
 """
 
 import ctypes
@@ -28,7 +28,6 @@ _CALLERS = {
     "cuda/bindings": "moe",
     "torch/lib/": "torch",
     "vllm/": "vllm",
-    "generated code": "cutedsl",
 }
 
 
@@ -107,7 +106,20 @@ def _cutedsl(compilers):
     def compile_kernel(compiler, entry, *args, **kwargs):
         name = getattr(entry, "__qualname__", type(entry).__qualname__)
         asked["cutedsl"].add(f"{name} {len(asked['cutedsl'])}")  # Its callers keep what it returns.
-        return real_compile(compiler, entry, *args, **kwargs) if compilers else _skip(f"cutedsl.{name}")
+        if not compilers:
+            return _skip(f"cutedsl.{name}")
+        kernel = real_compile(compiler, entry, *args, **kwargs)
+
+        def launch(*arguments, **options):
+            try:
+                kernel(*arguments, **options)
+            except RuntimeError as problem:
+                # Its own copy of CUDA's runtime cannot be replaced, and fails when it loads the code.
+                if "cudaErrorNotSupported" not in str(problem):
+                    raise
+            _skip(f"cutedsl.{name}")()
+
+        return launch
 
     type(cute.compile).__call__ = compile_kernel
 
