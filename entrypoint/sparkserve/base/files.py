@@ -5,14 +5,14 @@ import fcntl
 import hashlib
 import os
 import shutil
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from sparkserve.base.console import note
+from sparkserve.base.console import format_size, say
 from sparkserve.base.findings import refuse
 
+MAX_BYTES = 1_000_000
 _MOVE_HOME = "Free some space, or set SPARKSERVE_HOME to a folder on a larger disk."
 
 
@@ -22,19 +22,31 @@ def sha256_of(path: Path) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that takes the name `path` only if the block ends well."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
+def replacing(path: Path, *, mode: int | None = None) -> Iterator[Path]:
+    """Yield a scratch path that takes the name `path` only if the block ends well.
+
+    With `mode`, the scratch file exists already, and nobody else has had the chance to open it.
+    """
+    # Process numbers repeat between containers that share a folder.
+    scratch = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
     try:
+        if mode is not None:
+            scratch.touch(mode, exist_ok=False)
         yield scratch
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+def write_atomically(
+    path: Path, text: str | bytes, *, mode: int | None = None, durable: bool = False
+) -> None:
+    """Replace a file in one step. `durable` waits for the disk, so that it is whole after a power cut."""
+    with replacing(path, mode=mode) as scratch, scratch.open("wb") as file:
+        file.write(text.encode() if isinstance(text, str) else text)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def link_or_copy(source: Path, destination: Path) -> None:
@@ -49,18 +61,19 @@ def require_space(folder: Path, needed: int, purpose: str, fix: str = _MOVE_HOME
     if free < needed:
         raise refuse(
             "disk-full",
-            f"{purpose} needs {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free",
+            f"{purpose} needs {format_size(needed)}, and {folder} has {format_size(free)} free",
             fix,
         )
 
 
 def exclusive(path: Path, activity: str) -> AbstractContextManager[None]:
-    return holding(path, lambda: note(f"Waiting for another sparkserve that is {activity}..."))
+    """Hold the lock file `path`, and tell the user if that means waiting."""
+    return holding(path, lambda: say(f"Waiting for another sparkserve that is {activity}..."))
 
 
 @contextmanager
 def holding(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
-    """Wait for any other process that holds `path`. The kernel lets go when its holder dies."""
+    """Hold the lock file `path`, after any other holder. The kernel lets go when a holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         try:
@@ -71,25 +84,22 @@ def holding(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-MAX_BYTES = 1_000_000
-
-
-def read_text(path: Path, label: str | None = None) -> str:
-    """The file's text with `\\n` line ends and no byte-order mark. `label` names it in messages."""
+def read_text(path: Path, label: str | None = None, *, limit: int = MAX_BYTES) -> str:
+    """Read UTF-8 or UTF-16 text, with `\\n` line ends and no byte-order mark. `label` names it in messages."""
     label = label or str(path)
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as problem:
         raise refuse(
             "unreadable-file",
             f"cannot read {label}: {problem.strerror}",
             "Check the path and its permissions.",
         ) from None
-    if len(data) > MAX_BYTES:
+    if len(data) > limit:
         raise refuse(
             "file-too-large",
-            f"{label} is larger than the limit of 1 MB",
+            f"{label} is larger than the limit of {limit / 1e6:.2g} MB",
             "Check that this is the right file.",
         )
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

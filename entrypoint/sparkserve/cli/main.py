@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from sparkserve import __version__
-from sparkserve.base.findings import Finding, Refusal, error
+from sparkserve.base.findings import Finding, Refusal, os_error
 from sparkserve.cli.output import print_findings, print_json, say
 
 COMMANDS = {
@@ -71,8 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as problem:
-        fix = "Check the path, its permissions and the free disk space, then run the command again."
-        return _fail([error("os-error", str(problem), fix)], args)
+        return _fail([os_error(problem)], args)
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130

@@ -1,14 +1,10 @@
 """Results go to standard output; progress and messages go to standard error."""
 
 import json
-import sys
 from collections.abc import Iterable, Sequence
 
+from sparkserve.base.console import say as say
 from sparkserve.base.findings import Finding
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:
@@ -16,7 +12,7 @@ def print_json(value: object) -> None:
 
 
 def print_findings(findings: Iterable[Finding]) -> None:
-    """Errors come last, where the eye lands."""
+    """Print findings with the errors last, where the eye lands."""
     for finding in sorted(findings, key=lambda finding: finding.level == "error"):
         say(str(finding))
 

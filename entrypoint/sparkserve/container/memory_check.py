@@ -7,7 +7,7 @@ service is given no GPU, since how to pass one differs between hosts. It judges 
 import sys
 from pathlib import Path
 
-from sparkserve.base.findings import Refusal, error
+from sparkserve.base.findings import Refusal, os_error
 from sparkserve.base.paths import state_root
 from sparkserve.container.entry import settle_in, validate
 from sparkserve.container.footprint import node_weights
@@ -59,7 +59,7 @@ def main() -> int:
         print(refusal, file=sys.stderr)
         return 1
     except OSError as problem:
-        print(error("os-error", str(problem), "Check the path and its permissions."), file=sys.stderr)
+        print(os_error(problem), file=sys.stderr)
         return 1
     return 0
 

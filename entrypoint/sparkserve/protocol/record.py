@@ -1,12 +1,12 @@
 """`launch.json`, beside the supervisor's state: what was started, for the commands that follow."""
 
-import os
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import refuse
 from sparkserve.recipes.schema import Recipe
 
@@ -51,11 +51,8 @@ def engine_versions() -> dict[str, str]:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    """For its owner alone: the identity is a hash over the secrets too."""
-    draft = folder / f"{RECORD_FILE}.new"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-        file.write(record.model_dump_json(indent=1))
-    draft.replace(folder / RECORD_FILE)
+    """Save the record, readable by its owner alone: the identity is a hash over the secrets too."""
+    write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1), mode=0o600)
 
 
 def read_record(folder: Path) -> Record | None:

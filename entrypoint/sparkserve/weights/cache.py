@@ -7,7 +7,6 @@ sit beside them in `sparkserve/`, where the host and the container both see them
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.base.console import Report
-from sparkserve.base.files import holding
+from sparkserve.base.files import holding, write_atomically
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import cache_root
 from sparkserve.weights.files import CONFIG_NAMES, absent_shards, is_always_read, is_weight
@@ -203,12 +202,4 @@ def _linked_digest(path: Path) -> str | None:
 
 def _replace_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, text, durable=True)

@@ -7,7 +7,7 @@ import tempfile
 import time
 import traceback
 
-from sparkserve.base.findings import Finding, Refusal, error, refuse
+from sparkserve.base.findings import Finding, Refusal, os_error, refuse
 from sparkserve.container.diagnosis.explain import OWN_PREFIX, Diagnoser
 from sparkserve.container.supervisor.boot import exit_words
 from sparkserve.container.supervisor.job import Job, Prepare
@@ -35,8 +35,7 @@ def _work(prepare: Prepare, result: int, folder_lock: int) -> None:
     except Refusal as problem:
         refusal = problem.findings
     except OSError as problem:
-        fix = "Check the path, its permissions and the free disk space, then start again."
-        refusal = (error("os-error", str(problem), fix),)
+        refusal = (os_error(problem),)
     except Exception:
         traceback.print_exc()
         raise

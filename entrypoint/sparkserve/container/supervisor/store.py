@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import refuse
 from sparkserve.protocol.state import (
     FIRST_FAILURE_LOG,
@@ -45,19 +46,12 @@ def lock_folder(folder: Path) -> int:
 
 
 def write_state(folder: Path, state: State, *, durable: bool = False) -> None:
-    """`durable` makes the state survive a host that freezes."""
+    """Save the state, even on a full disk. `durable` makes it survive a host that freezes."""
     text = json.dumps(state.as_json(), indent=1).encode().ljust(_STATE_BYTES - 1) + b"\n"
-    path, draft = folder / STATE_FILE, folder / f"{STATE_FILE}.new"
+    path = folder / STATE_FILE
     try:
-        with draft.open("wb") as file:
-            file.write(text)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
+        write_atomically(path, text, durable=durable)
     except OSError:
-        with suppress(OSError):
-            draft.unlink()
         if not path.is_file():
             raise
         with path.open("r+b") as file:
