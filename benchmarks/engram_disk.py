@@ -1,6 +1,6 @@
 """Memory and speed of the engram-disk row store, beside a plain memory map of the same tables.
 
-    python benchmarks/engram_disk.py [--folder DIR] [--cache-mib 384]
+    python -m benchmarks.engram_disk [--folder DIR] [--cache-mib 384]
 
 Writes two random tables, together ten times the cache, and deletes them afterwards. A step asks for what one
 rank of four asks for: 6 rows for each token from each table. It times the host's part only: fetching the
@@ -8,7 +8,6 @@ bytes, not copying them to a GPU. Exits with 1 if the store takes more than its 
 """
 
 import argparse
-import ctypes
 import hashlib
 import mmap
 import os
@@ -30,6 +29,7 @@ from numpy.typing import NDArray
 from sparkserve.weights.headers import TensorInfo
 from sparkserve_mods.engram_disk.checkpoint import Table
 from sparkserve_mods.engram_disk.store import RowStore, Share
+from tests.support.cached_pages import evict, page_cache_bytes
 
 MIB = 1 << 20
 VALUE_BYTES, SCALE_BYTES, HEADS, HEADER_BYTES = 256, 8, 6, 1000
@@ -50,23 +50,6 @@ class Result:
     For the store that is its peak, with the cache overrun. For a map it is what one prefill chunk leaves.
     """
     digest: str
-
-
-def page_cache_bytes(path: Path) -> int:
-    with path.open("rb") as file:
-        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
-    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
-    address, length = ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped))
-    if ctypes.CDLL(None, use_errno=True).mincore(address, length, ctypes.c_void_p(pages.ctypes.data)):
-        raise OSError(ctypes.get_errno(), "mincore failed", str(path))
-    return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
-
-
-def evict(path: Path) -> None:
-    """Drops this file's pages, and no others, from the page cache."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write_table(path: Path, rows: int, rng: np.random.Generator) -> Table:

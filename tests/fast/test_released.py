@@ -1,5 +1,6 @@
 """A program written against the first release keeps working."""
 
+import json
 import subprocess
 import sys
 from importlib import import_module
@@ -7,11 +8,40 @@ from importlib import import_module
 import pytest
 
 from sparkserve._moved import MOVED
-from tests.support import public_names
+from tests.support import public_names, source_names
+from tests.support.serving import ROOT
 
 
 def test_every_released_name_resolves_and_takes_the_same_calls():
     assert list(public_names.breaks("sparkserve")) == []
+
+
+def test_every_released_name_of_the_mods_is_there_and_takes_the_same_calls():
+    released = json.loads((public_names.RELEASED / "sparkserve_mods.json").read_text())
+    assert list(source_names.breaks(released, ROOT / "mods/sparkserve_mods")) == []
+
+
+def test_reading_the_source_finds_breaks_and_follows_a_move(tmp_path):
+    package = tmp_path / "mod"
+    package.mkdir()
+    (package / "lost.py").touch()
+    (package / "a.py").write_text(
+        "def moved(x): ...\ndef gone(): ...\ndef stricter(x=1): ...\n"
+        "@dataclass\nclass Old:\n    x: int\n    def run(self, y): ...\n"
+    )
+    released = source_names.describe(package)
+    (package / "lost.py").unlink()
+    (package / "b.py").write_text("def moved(x, *, y=1): ...\n")
+    (package / "a.py").write_text(
+        "from mod.b import moved\ndef stricter(x): ...\n"
+        "@dataclass\nclass New:\n    x: int\n    def run(self, z): ...\nOld = New\n"
+    )
+    assert list(source_names.breaks(released, package)) == [
+        "mod.a.gone is gone",
+        "mod.a.stricter took ['x='], and now takes ['x']",
+        "mod.a.Old.run took ['self', 'y'], and now takes ['self', 'z']",
+        "mod.lost is gone",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """A package's public names and signatures, as `tests/data/released*.json` holds them.
 
 python -m tests.support.public_names PACKAGE > tests/data/released/PACKAGE.json
+
+The mods import vLLM, so theirs are read from the source: see `source_names`.
 """
 
 import ast
@@ -31,7 +33,7 @@ def parameters(value):
     return words
 
 
-def _defined(body):
+def defined(body):
     """The public names that these statements define, or import in order to offer them."""
     for node in body:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -56,10 +58,10 @@ def describe(package):
         if name.endswith("__main__"):
             continue
         module, names = import_module(name), found.setdefault(name, {})
-        for public, node in _defined(ast.parse(Path(module.__file__).read_text()).body):
+        for public, node in defined(ast.parse(Path(module.__file__).read_text()).body):
             is_code = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
             names[public] = parameters(getattr(module, public)) if is_code else None
-            for member, inner in _defined(node.body) if isinstance(node, ast.ClassDef) else ():
+            for member, inner in defined(node.body) if isinstance(node, ast.ClassDef) else ():
                 if isinstance(inner, ast.FunctionDef | ast.AsyncFunctionDef):
                     names[f"{public}.{member}"] = parameters(getattr(getattr(module, public), member))
     return found

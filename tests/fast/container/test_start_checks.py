@@ -4,17 +4,17 @@ import pytest
 
 from sparkserve.base.findings import Refusal
 from sparkserve.container import caches, lock_drift, warmup
-from sparkserve.image.finish import write_stamp
+from sparkserve.image.finish import write_build_info
 
 
 def test_the_stamp_is_read_as_written(tmp_path):
-    write_stamp(tmp_path, "abc-def", "abc")
+    write_build_info(tmp_path, "abc-def", "abc")
     assert lock_drift.read_build_info(tmp_path) == lock_drift.BuildInfo("abc-def", "abc")
-    assert lock_drift.read_build_info(tmp_path / "elsewhere") is lock_drift.UNSTAMPED
+    assert lock_drift.read_build_info(tmp_path / "elsewhere") is lock_drift.NO_BUILD_INFO
 
 
 def test_a_stamp_of_another_format_is_refused(tmp_path):
-    write_stamp(tmp_path, "", "").write_text('{"format": 2}')
+    write_build_info(tmp_path, "", "").write_text('{"format": 2}')
     with pytest.raises(Refusal, match="format 2"):
         lock_drift.read_build_info(tmp_path)
 
@@ -29,6 +29,20 @@ def test_moved_lost_and_added_packages_are_named(tmp_path):
     assert drift.message.endswith(": torch is 2.15.0 instead of 2.14.0, vllm is missing instead of 0.35.0")
     assert extra.message.endswith(": b12x 1.5.1")
     assert lock_drift.compare_versions(locked, installed, strict=False)[0].level == "warning"
+
+
+@pytest.mark.parametrize(
+    ("environ", "level"),
+    [({}, "error"), ({"ALLOW_LOCK_DRIFT": "0"}, "error"), ({"ALLOW_LOCK_DRIFT": "1"}, "warning")],
+)
+def test_drift_in_a_built_image_is_refused_unless_allowed(tmp_path, monkeypatch, environ, level):
+    (tmp_path / "wheels.lock").write_text(f"pytest==0.1 --hash=sha256:{'0' * 64}\n")
+    monkeypatch.setattr(lock_drift, "project_root", lambda: tmp_path)
+    monkeypatch.setattr(lock_drift, "read_build_info", lambda: lock_drift.BuildInfo("abc-def", "abc"))
+    [drift] = [found for found in lock_drift.check_versions(environ) if found.code == "lock-drift"]
+    assert drift.level == level
+    assert f"pytest is {pytest.__version__} instead of 0.1" in drift.message
+    assert ("ALLOW_LOCK_DRIFT=1" in drift.fix) == (level == "error")
 
 
 def test_caches_go_under_the_key_unless_the_user_chose_a_place(tmp_path):

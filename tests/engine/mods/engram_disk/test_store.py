@@ -8,13 +8,13 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from benchmarks.engram_disk import evict, page_cache_bytes
 from sparkserve.weights.headers import TensorInfo
 from sparkserve_mods.engram_disk import aio
 from sparkserve_mods.engram_disk.cache import RowCache
 from sparkserve_mods.engram_disk.checkpoint import Table
 from sparkserve_mods.engram_disk.errors import EngramDiskError
 from sparkserve_mods.engram_disk.store import RowStore, Share, configured_cache_size
+from tests.support.cached_pages import evict, page_cache_bytes
 
 ROWS, HEADER = 20_000, 1001
 SCALES_ON_DISK, SCALES_IN_MEMORY, ROOM_FOR_ALL = 100_000, 1_000_000, 50_000_000

@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks.engram_disk import evict, page_cache_bytes
 from sparkserve.weights.headers import read_tensors
 from sparkserve_mods.engram_disk.errors import EngramDiskError
 from tests.support import tiny_engram as tiny
 from tests.support.big_models import as_rank, configure, load, mods, same_bits
+from tests.support.cached_pages import evict, page_cache_bytes
 from tests.support.simulated_spark import recipe_argv
 
 MAX_TOKENS = 64
