@@ -1,26 +1,69 @@
-# Sourced by `test.sh`: install the programs that the container tests need and this machine lacks.
+# shellcheck shell=bash
+# Sourced by `test.sh`, with $root set: install the programs that the container tests need and this machine lacks.
 
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
-ensure_debian_packages() {
-    local missing=() package
-    for package in "$@"; do
-        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
-    done
-    [ ${#missing[@]} != 0 ] || return 0
-    command -v apt-get >/dev/null || die "the container tests need Debian or Ubuntu" "Run: scripts/test.sh fast"
-    echo "Installing ${missing[*]}..."
-    as_root apt-get update -qq
-    as_root env DEBIAN_FRONTEND=noninteractive RUNLEVEL=1 apt-get install -qq -y --no-install-recommends "${missing[@]}"
+is_installed() {
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null)" = installed ]
 }
 
-# The cluster tests start an sshd of their own. The package's service is masked, so this machine opens no port.
-ensure_sshd() {
-    [ ! -x /usr/sbin/sshd ] || return 0
-    if [ -d /run/systemd/system ]; then as_root systemctl mask ssh.service ssh.socket; fi
-    ensure_debian_packages openssh-server
+# `agreed YES CHANGE...` lists the changes, and succeeds if YES is true or the person at the terminal agrees.
+agreed() {
+    local yes=$1 answer
+    shift
+    echo "The container tests need these changes to this machine, made as root (through sudo, if need be):"
+    printf '  - %s\n' "$@"
+    if $yes; then return 0; fi
+    if [ ! -t 0 ]; then
+        echo "There is no terminal to ask on."
+        return 1
+    fi
+    read -r -p "Make them? [y/N] " answer && [[ $answer = [yY] || $answer = [yY][eE][sS] ]]
+}
+
+# `plan_container_tools YES` finds what needs root, and asks. It changes nothing: `ensure_container_tools` does.
+plan_container_tools() {
+    has_docker=true packages=() mask_ssh=false make_base=false
+    if ! docker version >/dev/null 2>&1; then
+        echo "No Docker engine answers, so the container tests will skip."
+        has_docker=false
+        return
+    fi
+
+    local package changes=()
+    for package in debootstrap iproute2 iputils-ping openssh-client; do
+        is_installed "$package" || packages+=("$package")
+    done
+    if [ ! -x /usr/sbin/sshd ]; then
+        packages+=(openssh-server)
+        # The cluster tests start an sshd of their own. With the package's service masked, no port opens.
+        if [ -d /run/systemd/system ]; then mask_ssh=true; fi
+    fi
+    docker image inspect sparkserve-base:local >/dev/null 2>&1 || make_base=true
+
+    if [ ${#packages[@]} != 0 ]; then changes+=("install ${packages[*]} with apt"); fi
+    if $mask_ssh; then changes+=("mask ssh.service and ssh.socket, which stay masked afterwards"); fi
+    if $make_base; then changes+=("make the image sparkserve-base:local with debootstrap"); fi
+    if [ ${#changes[@]} = 0 ] || agreed "$1" "${changes[@]}"; then return; fi
+
+    local reason="scripts/test.sh was not allowed to use root; --yes allows it"
+    if $make_base; then
+        echo "Skipping these changes, and every test that needs Docker. --yes allows them."
+        export SPARKSERVE_TEST_SKIP_DOCKER=$reason
+        has_docker=false
+    else
+        echo "Skipping these changes, and the tests of several nodes in containers. --yes allows them."
+        export SPARKSERVE_TEST_SKIP_NODES=$reason
+    fi
+    packages=() mask_ssh=false make_base=false
+}
+
+install_debian_packages() {
+    echo "Installing $*..."
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive RUNLEVEL=1 apt-get install -qq -y --no-install-recommends "$@"
 }
 
 ensure_docker_plugin() {
@@ -36,13 +79,13 @@ ensure_docker_plugin() {
 }
 
 ensure_container_tools() {
-    if ! docker version >/dev/null 2>&1; then
-        echo "No Docker engine answers, so the container tests will skip."
-        return
-    fi
+    $has_docker || return 0
     ensure_docker_plugin compose 2.40.1
     ensure_docker_plugin buildx 0.29
-    ensure_debian_packages debootstrap iproute2 iputils-ping openssh-client
-    ensure_sshd
-    docker image inspect sparkserve-base:local >/dev/null 2>&1 || as_root "$root/scripts/make-base-image.sh" >/dev/null
+    if [ ${#packages[@]} != 0 ]; then
+        command -v apt-get >/dev/null || die "the container tests need Debian or Ubuntu" "Run: scripts/test.sh fast"
+        if $mask_ssh; then as_root systemctl mask ssh.service ssh.socket; fi
+        install_debian_packages "${packages[@]}"
+    fi
+    if $make_base; then as_root "${root:?}/scripts/make-base-image.sh" >/dev/null; fi
 }

@@ -7,11 +7,18 @@ venv=$root/.venv-test
 . "$root/scripts/test-tools.sh"
 cd "$root"
 
+yes=false
+arguments=()
+for argument in "$@"; do
+    if [ "$argument" = --yes ]; then yes=true; else arguments+=("$argument"); fi
+done
+set -- "${arguments[@]}"
+
 tier=${1:-all}
 case $tier in
-    all | fast | slow | setup | gpu | gpu-pack) ;;
+    all | fast | rest | slow | setup | gpu | gpu-pack) ;;
     *)
-        echo "usage: $0 [all|fast|slow|setup|gpu|gpu-pack] [PYTEST_OPTION...]" >&2
+        echo "usage: $0 [all|fast|rest|slow|setup|gpu|gpu-pack] [--yes] [PYTEST_OPTION...]" >&2
         exit 2
         ;;
 esac
@@ -41,9 +48,11 @@ esac
 if [ "$tier" = all ] || [ "$tier" = fast ]; then
     ruff check .
     ruff format --check .
+    lint-imports
     mypy
 fi
 if [ "$tier" != fast ]; then
+    plan_container_tools "$yes"
     ensure_container_tools &
     tools=$!
     python scripts/link_engine.py
@@ -61,7 +70,9 @@ trap 'rm -f "$log"' EXIT
 pytest tests/containers -p no:cacheprovider "$@" >"$log" 2>&1 &
 lane=$!
 others=0 containers=0
-pytest tests/fast tests/integration tests/engine "$@" || others=$?
+folders=(tests/integration tests/engine)
+[ "$tier" = rest ] || folders=(tests/fast "${folders[@]}")
+pytest "${folders[@]}" "$@" || others=$?
 echo "Waiting for the container tests, which write to $log..."
 wait "$lane" || containers=$?
 cat "$log"

@@ -1,8 +1,9 @@
+# shellcheck shell=sh
 # Sourced, with $root set. `ensure_venv FOLDER [EXTRA]` makes a venv that runs the checkout's sparkserve.
 
 ensure_venv() {
     venv_is_current "$1" && return
-    mkdir -p "$1" || die "cannot write to $root" "Clone the repository into a folder of your own."
+    mkdir -p "$1" || die "cannot write to ${root:?}" "Clone the repository into a folder of your own."
     (
         if command -v flock >/dev/null; then flock 9; fi
         venv_is_current "$1" || make_venv "$@"
@@ -31,7 +32,7 @@ find_python() {
 
 make_venv() {
     echo "Setting up $1 (once)..."
-    rm -rf "$1/ready" "$1/bin" "$1/lib"
+    rm -rf "$1/ready" "${1:?}/bin" "${1:?}/lib"
     find_python || die "sparkserve needs Python 3.11 or newer" "Install python3, or uv, which can fetch it."
     "$python" -m venv --without-pip "$1"
     "$1/bin/python" "$root/scripts/requirements.py" "$1" ${2:+"$2"}

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 
@@ -13,9 +14,22 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, fail a Docker or public-recipe test that skips: it would look as if it had passed."""
+    report = yield
+    required = "docker_engine" in item.fixturenames or item.get_closest_marker("public_recipes")
+    if report.skipped and required and os.environ.get("CI", "").lower() in ("true", "1"):
+        report.outcome = "failed"
+        report.longrepr = f"This test may not skip in CI. {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def docker_engine():
     """Skips where no engine answers. Where one does, anything else that is missing fails the test."""
+    if reason := os.environ.get("SPARKSERVE_TEST_SKIP_DOCKER"):
+        pytest.skip(reason)
     try:
         answer = subprocess.run(["docker", "version"], capture_output=True, text=True, timeout=60)
     except FileNotFoundError:

@@ -209,5 +209,7 @@ class Rig:
 def rig_of_nodes(base_image):
     if os.geteuid() != 0:
         pytest.skip("entering a container's network namespace needs root")
+    if reason := os.environ.get("SPARKSERVE_TEST_SKIP_NODES"):
+        pytest.skip(reason)
     with ExitStack() as cleanup:
         yield Rig(base_image, cleanup)

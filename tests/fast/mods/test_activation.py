@@ -1,12 +1,13 @@
 import ast
 import re
-from importlib.metadata import entry_points
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from sparkserve.base.paths import project_root
+from sparkserve.image.finish import write_mods_metadata
 from sparkserve.recipes.mods import Mod, known_mods
 from sparkserve_mods import activation
 
@@ -58,9 +59,11 @@ def test_a_refusal_exits_before_any_mod_runs(calls, monkeypatch, entry_point, na
     assert calls == []
 
 
-def test_vllm_can_find_both_entry_points():
+def test_vllm_can_find_both_entry_points(tmp_path):
+    write_mods_metadata(tmp_path)
+    [mods] = distributions(path=[str(tmp_path)])
     for group, function in (("general", activation.register), ("platform", activation.platform)):
-        assert entry_points(group=f"vllm.{group}_plugins")["sparkserve"].load() is function
+        assert mods.entry_points.select(group=f"vllm.{group}_plugins")["sparkserve"].load() is function
 
 
 @pytest.mark.parametrize("mod", known_mods().values(), ids=list(known_mods()))

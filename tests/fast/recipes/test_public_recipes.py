@@ -14,7 +14,10 @@ from sparkserve.recipes.catalogue import load_recipe
 from tests.support.planning import plan
 
 PUBLIC = project_root().parent / "shared/recipes"
-pytestmark = pytest.mark.skipif(not PUBLIC.is_dir(), reason=f"the public recipes are not in {PUBLIC}")
+pytestmark = [
+    pytest.mark.public_recipes,
+    pytest.mark.skipif(not PUBLIC.is_dir(), reason=f"the public recipes are not in {PUBLIC}"),
+]
 
 DEFECTS = {
     "saumen__spark-vllm-docker/recipes/qwen3.5-122b-int4-autoround.yaml": "missing-backslash",
