@@ -1,3 +1,4 @@
+# shellcheck shell=sh disable=SC2012 # the kernel's device names are plain
 # Prints this node's network interfaces and RDMA devices. Changes nothing, and needs POSIX sh and iproute2.
 
 printf '\n@@ interfaces\n'

@@ -1,3 +1,4 @@
+# shellcheck shell=sh disable=SC2154 # gather.py sets the variables
 # Prints facts about this host in sections headed `@@ name`. Changes nothing, and needs only POSIX sh.
 # gather.py puts `with_docker`, `load_seconds` and `gpu_load` before it, and the folders to look at in "$@".
 
