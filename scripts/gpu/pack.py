@@ -36,6 +36,7 @@ _UNUSED = """
     vllm/third_party/fmha_sm100 vllm/third_party/tml_fa4 vllm/entrypoints/serve/instrumentator/static/*.js
     tilelang/3rdparty/tvm/src tilelang/3rdparty/composable_kernel tilelang/3rdparty/cutlass/tools
     z3/include z3/lib/libz3.so mistral_common/data/* pycountry/locales
+    pycountry/databases/iso3166-2.json supervisor/tests compressed_tensors/transform/utils/*.safetensors
 """
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36))]
 
@@ -78,6 +79,8 @@ def _slim(site: Path) -> None:
     for library in site.glob("vllm/**/*.so"):
         subprocess.run(["strip", "--strip-unneeded", library], check=True)
         keep_hopper_kernels(library)
+    for library in site.glob("httptools/**/*.so"):
+        subprocess.run(["strip", "--strip-debug", library], check=True)
 
 
 if __name__ == "__main__":
