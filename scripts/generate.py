@@ -5,6 +5,8 @@ import json
 import subprocess
 import sys
 
+import error_codes
+
 from sparkserve.base.paths import project_root
 from sparkserve.flags import extract
 from sparkserve.flags.table import TABLE_FILE
@@ -20,6 +22,7 @@ def main() -> None:
     page = project_root() / "docs/recipes.md"
     text = page.read_text()
     page.write_text(text.partition(TABLE_START)[0] + catalogue_table() + text.partition(TABLE_END)[2])
+    error_codes.PAGE.write_text(error_codes.page())
     if not args.no_flags:
         TABLE_FILE.write_bytes(subprocess.check_output([sys.executable, "-P", extract.__file__]))
 

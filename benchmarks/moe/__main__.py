@@ -4,7 +4,7 @@
 
 Needs a GPU with 40 GiB free (20 without the peers), PyTorch and Triton. A peer that cannot be fetched, built
 or run is left out with a note. Every contender is checked against the float32 reference; exits 1 if ours is
-more than 1e-2 off. docs/kernels.md describes the method, and how to run this in the Spark image.
+more than 1e-2 off. docs/evidence.md gives the method, and docs/kernels.md how to run this on a Spark.
 """
 
 import argparse

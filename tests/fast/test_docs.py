@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from scripts import error_codes
 from sparkserve.cli.main import COMMANDS
 from sparkserve.plan.planner import GENERAL_SETTINGS
 from sparkserve.settings.general import FLAG_SETTINGS
@@ -37,7 +38,18 @@ def test_the_readme_names_every_page_and_command():
     assert not [name for name in COMMANDS.keys() - {"entrypoint"} if f"`{name}" not in readme]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_list_of_error_codes_is_current():
+    assert error_codes.PAGE.read_text() == error_codes.page(), "run scripts/generate.py --no-flags"
+
+
+def test_every_code_in_troubleshooting_exists():
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    codes = {code for row in rows for code in re.findall(r"`(.*?)`", row)}
+    assert "memory-short" in codes
+    assert not codes - error_codes.topics_by_code().keys()
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
