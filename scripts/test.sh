@@ -48,7 +48,7 @@ esac
 if [ "$tier" = all ] || [ "$tier" = fast ]; then
     ruff check .
     ruff format --check .
-    lint-imports
+    lint-imports --no-logo
     mypy
 fi
 if [ "$tier" != fast ]; then

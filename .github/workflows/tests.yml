@@ -57,11 +57,6 @@ jobs:
         run: |
           sudo rm -rf /usr/share/dotnet /usr/share/swift /usr/local/lib/android /usr/local/.ghcup /opt/hostedtoolcache
           df -h /
-      - name: Install the aarch64 emulator
-        if: env.TIER == 'slow'
-        run: |
-          sudo apt-get update -qq
-          sudo apt-get install -qq -y qemu-user-static
       # The cluster tests need root.
       - name: Test
         run: sudo -H env CI=true scripts/test.sh "$TIER" --yes --durations=15
