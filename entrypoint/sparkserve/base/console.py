@@ -175,7 +175,10 @@ class ParallelTransfer:
 
 
 # Earlier names.
+def to_stderr(line: str) -> None:
+    say(line)
+
+
 note = say
-to_stderr = say
 Report = Say
 Progress = ParallelTransfer

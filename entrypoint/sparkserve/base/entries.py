@@ -58,6 +58,11 @@ def secrets_of(variables: Mapping[str, str]) -> set[str]:
     return {secret for secret in found if len(secret) >= _SHORTEST_SEARCHED}
 
 
+def hide_logins(text: str) -> str:
+    """Hide both the user and the password of every URL, since an index's token may stand as either."""
+    return re.sub(r"(?<=://)[^/\s]*@", f"{REDACTED}@", text)
+
+
 def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)

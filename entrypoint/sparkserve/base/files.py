@@ -22,15 +22,18 @@ def sha256_of(path: Path) -> str:
 
 
 @contextmanager
-def replacing(path: Path, *, mode: int | None = None) -> Iterator[Path]:
+def replacing(path: Path, *, mode: int | None = None, sole_writer: bool = False) -> Iterator[Path]:
     """Yield a scratch path that takes the name `path` only if the block ends well.
 
-    With `mode`, the scratch file exists already, and nobody else has had the chance to open it.
+    With `mode`, the scratch file exists already, and nobody else has had the chance to open it. A
+    `sole_writer`, which holds a lock, always uses the same scratch name, so that kills leave no pile of them.
     """
-    # Process numbers repeat between containers that share a folder.
-    scratch = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
+    # Random, since process numbers repeat between containers that share a folder.
+    name = f"{path.name}.new" if sole_writer else f".{path.name}.{os.urandom(8).hex()}.tmp"
+    scratch = path.with_name(name)
     try:
         if mode is not None:
+            scratch.unlink(missing_ok=True)
             scratch.touch(mode, exist_ok=False)
         yield scratch
         scratch.replace(path)
@@ -39,10 +42,15 @@ def replacing(path: Path, *, mode: int | None = None) -> Iterator[Path]:
 
 
 def write_atomically(
-    path: Path, text: str | bytes, *, mode: int | None = None, durable: bool = False
+    path: Path,
+    text: str | bytes,
+    *,
+    mode: int | None = None,
+    durable: bool = False,
+    sole_writer: bool = False,
 ) -> None:
     """Replace a file in one step. `durable` waits for the disk, so that it is whole after a power cut."""
-    with replacing(path, mode=mode) as scratch, scratch.open("wb") as file:
+    with replacing(path, mode=mode, sole_writer=sole_writer) as scratch, scratch.open("wb") as file:
         file.write(text.encode() if isinstance(text, str) else text)
         if durable:
             file.flush()
@@ -85,7 +93,7 @@ def holding(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 
 
 def read_text(path: Path, label: str | None = None, *, limit: int = MAX_BYTES) -> str:
-    """Read UTF-8 or UTF-16 text, with `\\n` line ends and no byte-order mark. `label` names it in messages."""
+    """Read UTF-8 or UTF-16 text, with `\\n` line ends and no byte-order mark. `label` is for messages."""
     label = label or str(path)
     try:
         with path.open("rb") as file:

@@ -13,9 +13,9 @@ from sparkserve.cli.probing import (
     add_server_options,
     check_writable,
     list_of,
-    note,
     one_of,
     real_number,
+    storable_text,
     whole_number,
     write,
 )
@@ -91,7 +91,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON, not a Markdown table")
     add("--save", type=Path, metavar="FILE", help="also write the JSON to a file")
     add("--plot", type=_svg, metavar="FILE.svg", help="also draw the results")
-    add("--note", type=note, metavar="TEXT", help="kept with the results: say what sparkserve cannot see")
+    add(
+        "--note",
+        type=storable_text,
+        metavar="TEXT",
+        help="kept with the results: say what sparkserve cannot see",
+    )
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:

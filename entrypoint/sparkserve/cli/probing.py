@@ -66,8 +66,8 @@ def list_of(item: Callable[[str], _Item]) -> Callable[[str], tuple[_Item, ...]]:
     return parse
 
 
-def note(text: str) -> str:
-    """Bytes that are not UTF-8 could not be stored."""
+def storable_text(text: str) -> str:
+    """Return an argument's text with bytes that are not UTF-8 replaced, since they could not be stored."""
     return os.fsencode(text).decode(errors="replace")
 
 
@@ -137,3 +137,7 @@ def check_writable(path: Path) -> None:
 def write(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8")
     say(f"Wrote {path}")
+
+
+# Earlier names.
+note = storable_text

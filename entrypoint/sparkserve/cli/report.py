@@ -12,7 +12,7 @@ from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.base.paths import state_root
 from sparkserve.cli.live import live_progress
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.cli.probing import add_server_options, add_smoke_options, check_writable, note, write
+from sparkserve.cli.probing import add_server_options, add_smoke_options, check_writable, storable_text, write
 from sparkserve.cli.target import find_target, known_models
 from sparkserve.host.doctor.checkup import full_checkup
 from sparkserve.host.doctor.judge import Needs
@@ -34,7 +34,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--quick", action="store_true", help="measure one small case only")
     parser.add_argument(
-        "--note", type=note, metavar="TEXT", help="kept in the report: say what sparkserve cannot see"
+        "--note",
+        type=storable_text,
+        metavar="TEXT",
+        help="kept in the report: say what sparkserve cannot see",
     )
     parser.add_argument("--json", action="store_true", help="print the report's data, not the file's name")
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from sparkserve.base.console import Say
 from sparkserve.base.findings import refuse
 
 _FOLDERS = {
@@ -50,9 +51,7 @@ def downloaded_kernels(environ: Mapping[str, str]) -> set[Path]:
     return {path for path in files if path.suffix not in (".lock", ".tmp", ".incomplete")}
 
 
-def watch_downloads(
-    environ: Mapping[str, str], log: Callable[[str], None], every_s: float = 15
-) -> Callable[[], None]:
+def watch_downloads(environ: Mapping[str, str], log: Say, every_s: float = 15) -> Callable[[], None]:
     """Log each such file as it appears, until the returned function is called."""
     seen = downloaded_kernels(environ)
     if seen:

@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
+from sparkserve.base.console import Say
 from sparkserve.base.entries import secrets_of
-from sparkserve.base.findings import Finding, Refusal, has_errors
+from sparkserve.base.findings import Finding, Refusal, has_errors, warning
 from sparkserve.base.paths import cache_root, state_root
 from sparkserve.container.lock_drift import check_versions
 from sparkserve.protocol import user
@@ -58,6 +59,9 @@ def _from_launcher() -> Validation:
         *rules.check_not_empty(judged, order.allow_empty),
         *rules.check_arch(entries.get(rules.ARCH_VARIABLE)),
     ]
+    if order.ignored:
+        message = f"this image is older than the launcher, and ignores {', '.join(order.ignored)}"
+        findings.append(warning("image-older", message, "To use them, run the image of this version."))
     return Validation(order.name, order, env, findings)
 
 
@@ -83,7 +87,7 @@ def _for_compose(finding: Finding) -> Finding:
     return replace(finding, fix=f"{finding.fix} {where}")
 
 
-def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Callable[[str], None]) -> int:
+def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Say) -> int:
     """With `hold`, a start that cannot succeed stays alive and unhealthy, so Docker cannot repeat it."""
     from sparkserve.container.job_builder import make_job  # a refusal does not wait for these imports
     from sparkserve.container.supervisor import main as supervisor

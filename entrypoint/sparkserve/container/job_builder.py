@@ -1,16 +1,17 @@
 """Turn an accepted order into the supervisor's job: the final command, environment and preparation."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
+from sparkserve.base.console import Notify, Say
 from sparkserve.base.entries import secrets_of
 from sparkserve.base.findings import Refusal, has_errors
 from sparkserve.container.caches import cache_variables
 from sparkserve.container.driver import check_driver
 from sparkserve.container.footprint import node_weights
 from sparkserve.container.lock_drift import read_build_info
-from sparkserve.container.prepare import Report, needs_only_our_downloads, pinned, prepare
+from sparkserve.container.prepare import needs_only_our_downloads, pinned, prepare
 from sparkserve.container.supervisor.admission import WEIGHTS_BYTES, admit
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.shapes import Limits
@@ -20,18 +21,16 @@ from sparkserve.protocol.record import Record, engine_versions, write_record
 from sparkserve.protocol.spec import NodeSpec
 
 
-def make_job(
-    order: NodeSpec, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Callable[[str], None]
-) -> Job:
-    stamp = read_build_info()
-    say(f"Starting {order.name}. Fingerprint: {stamp.fingerprint}")
+def make_job(order: NodeSpec, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Say) -> Job:
+    build = read_build_info()
+    say(f"Starting {order.name}. Fingerprint: {build.fingerprint}")
     env = {name: value for name, value in given.items() if name not in ("API_KEY", "EXTRA_VLLM_ARGS")}
-    env |= cache_variables(compile_cache, stamp.cache_key, env)
+    env |= cache_variables(compile_cache, build.cache_key, env)
     image, gpu = order.recipe.image, order.recipe.device == "gpu"
     if image:  # whose vLLM has its own demands on the driver
         env |= other_image.engine_variables(order.recipe, env)
     elif gpu:
-        driver = check_driver(env, needs_ptx=order.needs_ptx)
+        driver = check_driver(env, needs_ptx=order.recipe.needs_ptx)
         if has_errors(driver.findings):
             raise Refusal(*driver.findings)
         say("\n".join([driver.summary, *map(str, driver.findings)]))
@@ -39,7 +38,7 @@ def make_job(
     argv = list(order.command) or pinned(order, env)
     shown = NodePlan(order.rank, "", tuple(argv), {name: given[name] for name in order.variables}).as_json()
 
-    def before_boot(report: Report) -> dict[str, str]:
+    def before_boot(report: Notify) -> dict[str, str]:
         record = Record(
             mode="container" if user.in_our_container() else "native",
             identity=order.identity(given),
@@ -48,7 +47,7 @@ def make_job(
             argv=shown["argv"],
             env=shown["env"],
             recipe=order.recipe,
-            fingerprint=stamp.fingerprint,
+            fingerprint=build.fingerprint,
             versions=other_image.versions_of(engine_versions()) if image else engine_versions(),
         )
         write_record(folder, record)

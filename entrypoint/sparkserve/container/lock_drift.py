@@ -2,22 +2,21 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from packaging.markers import Marker
 from packaging.utils import canonicalize_name, canonicalize_version
 
 from sparkserve.base.findings import Finding, error, refuse, warning
 from sparkserve.base.paths import project_root
+from sparkserve.lock.lockfile import parse_lock
+from sparkserve.lock.targets import running_target
 
 ALLOW_DRIFT = "ALLOW_LOCK_DRIFT"
 
-_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[.*?\])?\s*===?\s*([\w.+!-]+)[ \t]*(?:;(.*?))?(?:\\|--hash|\s#|$)")
 _OURS = {"sparkserve", "sparkserve-mods"}
 _MOST_NAMED = 10
 
@@ -29,14 +28,14 @@ class BuildInfo:
     """Changes with the lock, the base and the mods, but not with a recipe."""
 
 
-UNSTAMPED = BuildInfo("none (this environment was not built from the lock)", "unstamped")
+NO_BUILD_INFO = BuildInfo("none (this environment was not built from the lock)", "unstamped")
 
 
 @cache
 def read_build_info(prefix: Path = Path(sys.prefix)) -> BuildInfo:
     path = prefix / "sparkserve-stamp.json"
     if not path.exists():
-        return UNSTAMPED
+        return NO_BUILD_INFO
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["format"] != 1:
@@ -48,12 +47,9 @@ def read_build_info(prefix: Path = Path(sys.prefix)) -> BuildInfo:
 
 
 def locked_versions(lock: Path) -> dict[str, str]:
-    """For this interpreter."""
-    return {
-        canonicalize_name(name): version
-        for name, version, marker in _PIN.findall(lock.read_text(encoding="utf-8-sig"))
-        if not marker.strip() or Marker(marker.strip()).evaluate()
-    }
+    """Return the version that the lock pins for each package on this interpreter."""
+    parsed, _ = parse_lock(lock)  # faults of form are for `lock check` and the build to report
+    return {pin.name: pin.version for pin in parsed.pins_for(running_target())}
 
 
 def installed_versions(folders: Iterable[str]) -> dict[str, str]:
@@ -93,7 +89,7 @@ def compare_versions(locked: Mapping[str, str], installed: Mapping[str, str], st
 
 def check_versions(environ: Mapping[str, str]) -> list[Finding]:
     """A moved or missing package is an error only where the environment was built from the lock."""
-    strict = read_build_info() is not UNSTAMPED and environ.get(ALLOW_DRIFT) != "1"
+    strict = read_build_info() is not NO_BUILD_INFO and environ.get(ALLOW_DRIFT) != "1"
     return compare_versions(
         locked_versions(project_root() / "wheels.lock"), installed_versions(sys.path), strict
     )
@@ -102,3 +98,4 @@ def check_versions(environ: Mapping[str, str]) -> list[Finding]:
 # Earlier names.
 Stamp = BuildInfo
 read_stamp = read_build_info
+UNSTAMPED = NO_BUILD_INFO

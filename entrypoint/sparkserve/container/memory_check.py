@@ -4,9 +4,9 @@ The supervisor makes the same check, but it holds after a refusal, so Compose wo
 service is given no GPU, since how to pass one differs between hosts. It judges only a GB10's host.
 """
 
-import sys
 from pathlib import Path
 
+from sparkserve.base.console import say
 from sparkserve.base.findings import Refusal, os_error
 from sparkserve.base.paths import state_root
 from sparkserve.container.entry import settle_in, validate
@@ -56,10 +56,10 @@ def main() -> int:
     try:
         print(_check())
     except Refusal as refusal:
-        print(refusal, file=sys.stderr)
+        say(str(refusal))
         return 1
     except OSError as problem:
-        print(os_error(problem), file=sys.stderr)
+        say(str(os_error(problem)))
         return 1
     return 0
 

@@ -10,9 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sparkserve.base.console import Say
 from sparkserve.base.findings import Finding, warning
 from sparkserve.container.compile_jobs import compile_jobs
 from sparkserve.plan.launch import flag_value
@@ -29,9 +30,7 @@ _SHAPING_KEYS = (
 _SHOWN_LINES = 25
 
 
-def precompile(
-    argv: Sequence[str], folder: Path, env: Mapping[str, str], say: Callable[[str], None]
-) -> list[Finding]:
+def precompile(argv: Sequence[str], folder: Path, env: Mapping[str, str], say: Say) -> list[Finding]:
     """Compile for this command and checkpoint, unless that has been done. A failure only warns.
 
     `env` must be vLLM's own, or it compiles again.
@@ -58,7 +57,7 @@ def precompile(
     return []
 
 
-def _run(command: Sequence[str], env: Mapping[str, str], say: Callable[[str], None]) -> str | None:
+def _run(command: Sequence[str], env: Mapping[str, str], say: Say) -> str | None:
     """Pass the command's progress on. If it fails, return its last words."""
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         with subprocess.Popen(

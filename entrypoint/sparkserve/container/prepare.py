@@ -1,9 +1,10 @@
 """The work between an accepted plan and the first boot: weights, their checks and the kernel warm-up."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sparkserve.base.console import Notify
 from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.container.precompile import precompile
 from sparkserve.container.warmup import warm_up
@@ -22,8 +23,6 @@ from sparkserve.weights.preflight import check_checkpoint
 
 _MODEL, _DRAFTER = "SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS"
 _REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
-
-Report = Callable[[str | Finding], None]
 
 
 def needs_only_our_downloads(order: NodeSpec) -> bool:
@@ -58,7 +57,7 @@ def pinned(order: NodeSpec, env: Mapping[str, str]) -> list[str]:
     return argv
 
 
-def prepare(order: NodeSpec, env: Mapping[str, str], report: Report) -> tuple[dict[str, Path], str | None]:
+def prepare(order: NodeSpec, env: Mapping[str, str], report: Notify) -> tuple[dict[str, Path], str | None]:
     """Returns the weights' folders by the variables that name them, and the model's commit if it is known."""
     model, commit, folders = order.argv[2], None, {}
     if model.startswith("/"):
@@ -101,8 +100,12 @@ def _json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
     return dict(json.loads(text)) if text.lstrip().startswith("{") else {}
 
 
-def _raise_or_report(findings: Sequence[Finding], report: Report) -> None:
+def _raise_or_report(findings: Sequence[Finding], report: Notify) -> None:
     if has_errors(findings):
         raise Refusal(*findings)
     for finding in findings:
         report(finding)
+
+
+# Earlier names.
+Report = Notify

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve import __version__
-from sparkserve.base.console import note
+from sparkserve.base.console import say
 from sparkserve.base.files import exclusive, link_or_copy
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import cache_root, project_root
@@ -52,7 +52,7 @@ def default_base(target: str) -> str:
 def _require_base(base: str, target: str) -> str:
     """The local image's ID."""
     if not (details := docker.inspect("image", base)):
-        note(f"Pulling {base}...")
+        say(f"Pulling {base}...")
         with docker.start("pull", "--", base, stdout=sys.stderr.fileno(), stderr=subprocess.PIPE) as pull:
             errors = pull.communicate()[1].decode(errors="replace").strip()
         if pull.returncode or not (details := docker.inspect("image", base)):
@@ -109,7 +109,7 @@ def _build_engine(context: Path, tag: str, base: str, options: BuildOptions) -> 
         wheels.mkdir()
         for wheel in fetched.wheels:
             link_or_copy(wheel, wheels / wheel.name)
-        note(f"Installing {len(fetched.wheels)} wheels with the network off. This is the long step.")
+        say(f"Installing {len(fetched.wheels)} wheels with the network off. This is the long step.")
         argument = f"--build-arg={prefix}_SYSTEM_IMAGE={system}"
         _build(context, f"{options.target}-engine", tag, options, "--network=none", argument)
         shutil.rmtree(wheels)
@@ -156,8 +156,7 @@ def find_image(options: BuildOptions) -> str | None:
     if details:
         return None
     # An imported image whose base never came along.
-    label = f"--filter=label={_sources_label(base, options, files)}"
-    listed = docker.run("image", "ls", label, "--format={{.Repository}}:{{.Tag}}", options.repository).split()
+    listed = docker.list_tags(options.repository, _sources_label(base, options, files))
     return next(filter(tags.is_fingerprinted, listed), None)
 
 
@@ -177,7 +176,7 @@ def _build_all(options: BuildOptions) -> str:
         if options.no_cache or not docker.inspect("image", engine):
             _require_base(base, options.target)
             _build_engine(context, engine, base, options)
-        note(f"Building {tag}...")
+        say(f"Building {tag}...")
         arguments = [
             f"--build-arg={options.target.upper()}_ENGINE_IMAGE={engine}",
             f"--build-arg=BASE_ID={identity}",
@@ -202,7 +201,7 @@ def ensure_image(target: str, base: str | None = None) -> str:
     """The tag of the image to run: the one chosen with `sparkserve image use`, or else the project's own."""
     options = BuildOptions(target, base)
     if chosen := tags.chosen(options.repository):
-        note(f"Using {chosen}, as chosen. `sparkserve image build {target}` returns to the project's own.")
+        say(f"Using {chosen}, as chosen. `sparkserve image build {target}` returns to the project's own.")
         return chosen
     return build_image(options)
 

@@ -1,4 +1,4 @@
-"""The Dockerfile's last step: make /opt/sparkserve importable, stamp the image and record its files.
+"""The Dockerfile's last step: make /opt/sparkserve importable, name the build and record its files.
 
 It builds no wheel, which keeps a rebuild to seconds, and uses the standard library only, so any lock will do.
 """
@@ -15,15 +15,15 @@ from sparkserve.base.paths import PACKAGE, project_root
 from sparkserve.image.fingerprint import fingerprint, project_files
 from sparkserve.image.steps import bytecode, inventory
 
-STAMP_NAME = "sparkserve-stamp.json"
+BUILD_INFO_FILE = "sparkserve-stamp.json"
 INVENTORY = Path("/opt/inventory")
 
 
-def write_stamp(venv: Path, name: str, cache_key: str) -> Path:
+def write_build_info(venv: Path, name: str, cache_key: str) -> Path:
     """`container/lock_drift.py` reads it."""
-    stamp = venv / STAMP_NAME
-    stamp.write_text(json.dumps({"format": 1, "fingerprint": name, "cache_key": cache_key}) + "\n")
-    return stamp
+    build_info = venv / BUILD_INFO_FILE
+    build_info.write_text(json.dumps({"format": 1, "fingerprint": name, "cache_key": cache_key}) + "\n")
+    return build_info
 
 
 def write_mods_metadata(folder: Path) -> list[Path]:
@@ -54,8 +54,8 @@ def main(target: str, base_id: str) -> None:
     command = Path(sys.prefix, "bin", "sparkserve")
     command.write_text(f'#!/bin/sh\nexec {sys.executable} -m sparkserve "$@"\n')
     command.chmod(0o755)
-    stamp = write_stamp(Path(sys.prefix), str(name), name.kernels)
-    written = [path_file, command, stamp, *write_mods_metadata(site)]
+    build_info = write_build_info(Path(sys.prefix), str(name), name.kernels)
+    written = [path_file, command, build_info, *write_mods_metadata(site)]
 
     # The server runs as the calling user, who must read these whatever the checkout's permissions were.
     subprocess.run(["chmod", "-R", "a+rX", str(root)], check=True)
@@ -63,6 +63,10 @@ def main(target: str, base_id: str) -> None:
     with (INVENTORY / "project.jsonl").open("w") as output:
         inventory.write([*map(str, written), *inventory.walk(str(root))], output)
 
+
+# Earlier names.
+STAMP_NAME = BUILD_INFO_FILE
+write_stamp = write_build_info
 
 if __name__ == "__main__":
     main(*sys.argv[1:])

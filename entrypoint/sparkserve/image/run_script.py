@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from sparkserve.base.console import note
+from sparkserve.base.console import say
 from sparkserve.base.findings import refuse
 from sparkserve.image import docker
 
@@ -21,7 +21,7 @@ def _launcher(subject: docker.Subject, program: str) -> Iterator[list[str]]:
     if not subject.container:
         yield [*run, subject.image]
         return
-    note(f"{subject.name} is not running, so a temporary snapshot of it is read.")
+    say(f"{subject.name} is not running, so a temporary snapshot of it is read.")
     snapshot = docker.run("commit", subject.container).split()[-1]
     try:
         yield [*run, snapshot]

@@ -15,7 +15,7 @@ ENGINE_LABEL = "sparkserve.engine"
 LOCK_LABEL = "sparkserve.lock"
 TARGET_NAMES = ("spark", "demo")
 
-_STAMP = "/opt/venv/sparkserve-stamp.json"
+_BUILD_INFO = "/opt/venv/sparkserve-stamp.json"
 
 
 def repository(target: str) -> str:
@@ -83,12 +83,12 @@ def make_latest(tag: str) -> None:
 
 
 def keep_composed(name: str) -> str | None:
-    """Compose moves its one tag with every build, so give that image the lasting tag in its stamp."""
+    """Give the image that Compose built its fingerprinted tag, as Compose moves its own at each build."""
     composed = docker.inspect("image", f"{name}:compose")
     if composed is None:
         return None
-    stamp = docker.run(*docker.LOOK_INSIDE, "--entrypoint=cat", composed["Id"], _STAMP)
-    tag = f"{name}:{json.loads(stamp)['fingerprint']}"
+    build_info = docker.run(*docker.LOOK_INSIDE, "--entrypoint=cat", composed["Id"], _BUILD_INFO)
+    tag = f"{name}:{json.loads(build_info)['fingerprint']}"
     if docker.inspect("image", tag) is None:
         docker.run("tag", composed["Id"], tag)
     latest = docker.inspect("image", f"{name}:latest")

@@ -6,12 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparkserve.base.console import note
+from sparkserve.base.console import say
 from sparkserve.base.files import exclusive, require_space
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import cache_root, project_root
 from sparkserve.image.fingerprint import lock_digest
-from sparkserve.image.finish import STAMP_NAME, write_stamp
+from sparkserve.image.finish import BUILD_INFO_FILE, write_build_info
 from sparkserve.lock.targets import Target, running_target, target_for
 
 _SERVER_MODULES = "vllm.entrypoints.cli.serve, vllm.v1.engine.core, vllm.v1.worker.cpu_worker"
@@ -46,7 +46,7 @@ def _install(venv: Path, python: str, machine: str, lock_file: Path) -> bool:
     wheels = fetch(lock, target_for(machine, version), house, Sources(settings)).wheels
     require_space(venv, int(2.4 * sum(wheel.stat().st_size for wheel in wheels)), "installing the wheels")
 
-    note(f"Installing {len(wheels)} wheels into {venv}...")
+    say(f"Installing {len(wheels)} wheels into {venv}...")
     # A cache inside the venv is on its disk, so files are linked instead of copied.
     scratch = venv / ".unpacked"
     install = [
@@ -66,7 +66,7 @@ def _install(venv: Path, python: str, machine: str, lock_file: Path) -> bool:
 
 def _import_server(venv: Path) -> None:
     """Importing compiles just the modules that a start needs, and proves that they load on this host."""
-    note("Compiling vLLM's modules...")
+    say("Compiling vLLM's modules...")
     environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     done = subprocess.run(
         [venv / "bin" / "python", "-c", f"import {_SERVER_MODULES}"],
@@ -81,14 +81,14 @@ def _import_server(venv: Path) -> None:
 
 
 def ensure_engine_venv(lock: Path | None = None) -> Path:
-    """The venv's folder. Its stamp is written last, so an interrupted one is made again."""
+    """The venv's folder. Its build info is written last, so an interrupted one is made again."""
     lock = lock or project_root() / "wheels.lock"
     python, target = _choose_python()
     name = f"{lock_digest(lock)[:12]}-{target}"
     venv = cache_root() / "venvs" / name
 
     def ready() -> bool:
-        return (venv / STAMP_NAME).exists() and (venv / "bin" / "python").exists()
+        return (venv / BUILD_INFO_FILE).exists() and (venv / "bin" / "python").exists()
 
     if ready():
         return venv
@@ -98,5 +98,5 @@ def ensure_engine_venv(lock: Path | None = None) -> Path:
                 shutil.rmtree(venv)
             if _install(venv, python, target.machine, lock):
                 _import_server(venv)
-            write_stamp(venv, f"native-{name}", f"native-{name}")
+            write_build_info(venv, f"native-{name}", f"native-{name}")
     return venv

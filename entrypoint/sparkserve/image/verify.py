@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparkserve.base.console import note
+from sparkserve.base.console import say
 from sparkserve.base.files import sha256_of
 from sparkserve.base.findings import Finding, error, refuse, warning
 from sparkserve.image import docker
@@ -32,7 +32,7 @@ from sparkserve.lock.wheelhouse import stored_wheels
 
 _PROJECT = "/opt/sparkserve"
 _VENV = "/opt/venv"
-_FOREIGN = (
+_NOT_OURS = (
     "Name an image that our Dockerfile built, or a container of one. `sparkserve lock freeze` takes any."
 )
 _BYTECODE = re.compile(r"(.*)/__pycache__/([^/]*)\.cpython-\d+(?:\.opt-\d)?\.pyc")
@@ -181,18 +181,18 @@ def verify(name: str, lock: Path | None, wheelhouse: Path) -> Verdict:
     subject = docker.find_subject(name)
     image = replace(subject, container=None)
     with output_of(
-        image, "cat", "/opt/inventory/engine.jsonl", "/opt/inventory/project.jsonl", fix=_FOREIGN
+        image, "cat", "/opt/inventory/engine.jsonl", "/opt/inventory/project.jsonl", fix=_NOT_OURS
     ) as lines:
         recorded = _parse(lines)
     with tempfile.TemporaryDirectory() as scratch:
-        with output_of(image, "cat", f"{_PROJECT}/wheels.lock", fix=_FOREIGN) as text:
+        with output_of(image, "cat", f"{_PROJECT}/wheels.lock", fix=_NOT_OURS) as text:
             (image_lock := Path(scratch, "wheels.lock")).write_bytes(text.read())
         locked = load_lock(image_lock)
         findings = list(_staleness(recorded, image_lock, lock)) if lock else []
 
-    note(f"Hashing {len(recorded.files):,} files in {name}...")
+    say(f"Hashing {len(recorded.files):,} files in {name}...")
     with output_of(
-        subject, "python3", "-I", "-S", *script(inventory.__file__), _VENV, _PROJECT, fix=_FOREIGN
+        subject, "python3", "-I", "-S", *script(inventory.__file__), _VENV, _PROJECT, fix=_NOT_OURS
     ) as lines:
         found = _parse(lines)
 

@@ -8,9 +8,8 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from html.parser import HTMLParser
 from pathlib import Path
-from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import requests
 from packaging.specifiers import InvalidSpecifier, Specifier
@@ -18,11 +17,13 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion
 from requests.adapters import HTTPAdapter, Retry
 
+from sparkserve.base.entries import hide_logins
 from sparkserve.base.findings import refuse
 
 _JSON = "application/vnd.pypi.simple.v1+json"
 
-# Only pip knows its own default index and how its files and variables combine.
+# Only pip knows its own default index and how its files and variables combine. It has no public way to
+# ask, so pyproject.toml caps its version.
 _ASK_PIP = """
 import json
 from pip._internal.commands import create_command
@@ -58,10 +59,6 @@ class Wheel:
     size: int | None = None
 
 
-def redact(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "****@", text)
-
-
 def pip_settings(extra_folders: Iterable[Path] = ()) -> PipSettings:
     folders = [folder.expanduser().absolute() for folder in extra_folders]
     for folder in folders:
@@ -71,7 +68,7 @@ def pip_settings(extra_folders: Iterable[Path] = ()) -> PipSettings:
             )
     answer = subprocess.run([sys.executable, "-c", _ASK_PIP], capture_output=True, text=True)
     if answer.returncode:
-        cause = redact((answer.stderr or answer.stdout).strip()[-400:])
+        cause = hide_logins((answer.stderr or answer.stdout).strip()[-400:])
         raise refuse(
             "pip-settings", f"pip cannot read its settings: {cause}", "`pip config debug` lists the files."
         )
@@ -119,33 +116,24 @@ def wheels_in(folder: Path) -> list[Wheel]:
     return [Wheel(path.name, path, size=path.stat().st_size) for path in files if path.is_file()]
 
 
-class _Links(HTMLParser):
-    def __init__(self, page: str) -> None:
-        super().__init__()
-        self.found: list[str] = []
-        self.feed(page)
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "a" and (link := dict(attrs).get("href")):
-            self.found.append(link)
-
-
 def _listed_wheels(response: requests.Response) -> list[Wheel]:
-    if "json" in response.headers.get("content-type", ""):
-        return [
-            Wheel(
-                file["filename"],
-                urljoin(response.url, file["url"]),
-                file["hashes"].get("sha256"),
-                file.get("size"),
-            )
-            for file in response.json()["files"]
-        ]
+    """Read an index's page, in JSON or HTML. Raises `ValueError` if it is not a list of files."""
+    # Imported here: only the host has it, and most commands read no index.
+    from pypi_simple import ProjectPage, UnsupportedRepoVersionError
+
+    try:
+        if "json" in response.headers.get("content-type", ""):
+            page = ProjectPage.from_json_data(response.json(), response.url)
+        else:
+            page = ProjectPage.from_html("", response.text, response.url)
+    except UnsupportedRepoVersionError as problem:
+        raise SourceError(f"{hide_logins(response.url)}: {problem}") from None
     wheels = []
-    for link in _Links(response.text).found:
-        url, fragment = urldefrag(urljoin(response.url, link))
-        digest = fragment.removeprefix("sha256=") if fragment.startswith("sha256=") else None
-        wheels.append(Wheel(unquote(urlsplit(url).path.rpartition("/")[2]), url, digest))
+    for file in page.packages:
+        # A web server's folder listing shortens the text of a long link.
+        in_url = unquote(urlsplit(file.url).path.rpartition("/")[2])
+        name = file.filename if file.package_type == "wheel" else in_url
+        wheels.append(Wheel(name, file.url, file.digests.get("sha256"), file.size))
     return wheels
 
 
@@ -159,7 +147,10 @@ class Sources:
         self._unreachable: dict[str, str] = {}
 
     def describe(self) -> str:
-        return redact(", ".join((*self.settings.find_links, *self.settings.indexes))) or "no index or folder"
+        return (
+            hide_logins(", ".join((*self.settings.find_links, *self.settings.indexes)))
+            or "no index or folder"
+        )
 
     def with_folder(self, folder: Path) -> "Sources":
         return Sources(replace(self.settings, find_links=(str(folder), *self.settings.find_links)))
@@ -208,7 +199,7 @@ class Sources:
             )
         except requests.RequestException as problem:
             cause = getattr(problem.args[0], "reason", problem) if problem.args else problem
-            message = redact(f"cannot read from {host}: {cause}")
+            message = hide_logins(f"cannot read from {host}: {cause}")
             if isinstance(problem, requests.ConnectionError):
                 # The retries are spent; two hundred packages must not each spend them again.
                 self._unreachable[host] = message
@@ -220,11 +211,11 @@ class Sources:
         if location not in self._pages:
             with self.get(location, {"Accept": f"{_JSON}, text/html;q=0.1"}) as response:
                 if response.status_code not in (200, 404):
-                    raise SourceError(f"{redact(location)} answered HTTP {response.status_code}")
+                    raise SourceError(f"{hide_logins(location)} answered HTTP {response.status_code}")
                 try:
                     self._pages[location] = _listed_wheels(response) if response.ok else []
                 except (requests.RequestException, ValueError, KeyError, TypeError):
-                    raise SourceError(f"{redact(location)} did not send a list of files") from None
+                    raise SourceError(f"{hide_logins(location)} did not send a list of files") from None
         return self._pages[location]
 
     def find(self, package: str, version: str) -> tuple[list[Wheel], list[str]]:
@@ -249,3 +240,7 @@ def sources_for(lock: Path, extra_folders: Iterable[Path] = ()) -> Sources:
     """The user's sources, and the `wheels` folder that `lock freeze` leaves beside a lock."""
     beside = lock.absolute().with_name("wheels")
     return Sources(pip_settings([*extra_folders, *([beside] if beside.is_dir() else [])]))
+
+
+# Earlier names.
+redact = hide_logins

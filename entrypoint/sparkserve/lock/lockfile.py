@@ -1,15 +1,15 @@
 """Read and write a lock: a requirements file in which every entry has one version and its hashes."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from sparkserve.base import files
 from sparkserve.base.findings import Finding, Refusal, error, has_errors, refuse, warning
 from sparkserve.lock.targets import TARGETS, Target
 
@@ -63,20 +63,14 @@ class Lock:
 
 
 def read_text(path: Path) -> str:
-    """A file as people save it: UTF-8 or, from PowerShell, UTF-16."""
+    """Read a lock or its input, in UTF-8 or, as PowerShell saves it, UTF-16."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_LOCK_BYTES + 1)
-    except (FileNotFoundError, IsADirectoryError) as problem:
-        raise refuse("file-missing", f"cannot read {path}: {problem.strerror}", "Check the path.") from None
-    if len(data) > MAX_LOCK_BYTES:
-        limit = f"{MAX_LOCK_BYTES // 2**20} MiB"
-        raise refuse("file-too-large", f"{path} is over the limit of {limit}", "Check the path.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise refuse("file-not-text", f"{path} is not a text file", "Save it as UTF-8.") from None
+        return files.read_text(path, limit=MAX_LOCK_BYTES)
+    except Refusal as refusal:
+        [finding] = refusal.findings
+        # The lock's commands have codes of their own for these two.
+        codes = {"unreadable-file": "file-missing", "bad-encoding": "file-not-text"}
+        raise Refusal(replace(finding, code=codes.get(finding.code, finding.code))) from None
 
 
 def _entries(text: str) -> Iterator[tuple[int, str, list[str]]]:

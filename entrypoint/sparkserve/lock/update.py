@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from sparkserve.base.console import note
+from sparkserve.base.console import say
 from sparkserve.base.files import sha256_of, write_atomically
 from sparkserve.base.findings import Finding, Refusal, error, has_errors, nearest, refuse
 from sparkserve.lock.check import allowed_clashes, check_lock
@@ -141,14 +141,14 @@ def resolve_pins(
     releases: dict[tuple[str, str], list[Target]] = defaultdict(list)
     agreed: dict[str, str] = {}
     for target in TARGETS:
-        note(f"Resolving for {target}...")
+        say(f"Resolving for {target}...")
         preferred = agreed | {pin.name: pin.version for pin in kept if pin.applies_to(target)}
         versions = _resolve(wanted, target, preferred, sources)
         agreed |= versions
         for release in versions.items():
             releases[release].append(target)
 
-    note(f"Choosing wheels for {len(releases)} releases...")
+    say(f"Choosing wheels for {len(releases)} releases...")
     before = {(pin.name, pin.version): pin for pin in kept}
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda r: _pin(r[0], r[1], releases[r], sources, before.get(r)), releases))
@@ -174,7 +174,7 @@ def update_lock(
     """A new lock is written only if it passes `lock check`."""
     old = parse_lock(path)[0] if path.exists() else None
     pins = resolve_pins(input_file, old, sources, upgrade, upgrade_all)
-    note("Checking the result...")
+    say("Checking the result...")
     findings = check_lock(Lock(path, tuple(pins)), sources, allowed_clashes(path))
     if not dry_run and not has_errors(findings):
         comment = f"Made from {input_file.name} by `sparkserve lock update`. Do not edit."

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from uv import find_uv_bin
 
+from sparkserve.base.entries import hide_logins
 from sparkserve.base.findings import refuse
-from sparkserve.lock.indexes import PipSettings, local_path, redact
+from sparkserve.lock.indexes import PipSettings, local_path
 
 
 def _environment(settings: PipSettings) -> dict[str, str]:
@@ -37,5 +38,5 @@ def run_uv(arguments: Sequence[str], settings: PipSettings, *, code: str, task: 
         text=True,
     )
     if done.returncode:
-        raise refuse(code, f"cannot {task}:\n{redact(done.stderr.strip())}", fix)
+        raise refuse(code, f"cannot {task}:\n{hide_logins(done.stderr.strip())}", fix)
     return done.stdout

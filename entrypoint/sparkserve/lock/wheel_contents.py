@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import requests
 
-from sparkserve.base.console import note
+from sparkserve.base.console import say
 from sparkserve.base.files import write_atomically
 from sparkserve.base.paths import cache_root
 from sparkserve.lock.indexes import SourceError, Sources, Wheel
@@ -85,7 +85,7 @@ def _open(wheel: Wheel, sources: Sources) -> IO[bytes] | Any:
             return _RemoteFile(wheel.location, int(total[1]), sources)
         if response.status_code != 200:
             raise SourceError(f"the index answered HTTP {response.status_code}")
-        note(f"The index does not serve parts of files, so all of {wheel.name} is read.")
+        say(f"The index does not serve parts of files, so all of {wheel.name} is read.")
         whole = tempfile.TemporaryFile()  # noqa: SIM115  the caller closes it
         whole.writelines(response.iter_content(_WINDOW))
         return whole

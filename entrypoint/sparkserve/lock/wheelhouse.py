@@ -9,11 +9,12 @@ from pathlib import Path
 
 import requests
 
-from sparkserve.base.console import Advance, byte_progress, note
+from sparkserve.base.console import Advance, byte_progress, say
+from sparkserve.base.entries import hide_logins
 from sparkserve.base.files import exclusive, link_or_copy, replacing, require_space, sha256_of
 from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.base.paths import cache_root
-from sparkserve.lock.indexes import SourceError, Sources, Wheel, is_wheel_of, redact, wheels_in
+from sparkserve.lock.indexes import SourceError, Sources, Wheel, is_wheel_of, wheels_in
 from sparkserve.lock.lockfile import FROZEN_TAG, Lock, Pin
 from sparkserve.lock.targets import Target
 
@@ -85,7 +86,9 @@ class _Downloads:
             if response.status_code == 416:
                 return
             if response.status_code not in (200, 206):
-                raise SourceError(f"{redact(url.partition('?')[0])} answered HTTP {response.status_code}")
+                raise SourceError(
+                    f"{hide_logins(url.partition('?')[0])} answered HTTP {response.status_code}"
+                )
             resumed = re.match(rf"bytes {have}-", response.headers.get("content-range", ""))
             self.advance(0 if resumed else -have)
             with partial.open("ab" if resumed else "wb", buffering=0) as file:
@@ -189,7 +192,7 @@ def _stored(pin: Pin, target: Target, stored: Sequence[Wheel], repair: bool) -> 
         return _altered(suspects[0])
     for path in suspects:
         aside = path.rename(path.with_name(f"{path.name}.{sha256_of(path)[:12]}.replaced"))
-        note(f"Set {path.name} aside as {aside.name}.")
+        say(f"Set {path.name} aside as {aside.name}.")
     return None
 
 
@@ -202,7 +205,7 @@ def fetch(lock: Lock, target: Target, folder: Path, sources: Sources, repair: bo
     with exclusive(folder / ".lock", "filling the wheelhouse"):
         stored = wheels_in(folder)
         if stored:
-            note(f"Checking the wheels in {folder}...")
+            say(f"Checking the wheels in {folder}...")
         with ThreadPoolExecutor(_PARALLEL) as pool:
             present = list(pool.map(lambda pin: _stored(pin, target, stored, repair), pins))
         missing = [pin for pin, state in zip(pins, present, strict=True) if state is None]

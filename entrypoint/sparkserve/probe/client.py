@@ -65,7 +65,7 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
     return b"".join([data async for data in _read(response)])
 
 
-async def _stamp(_session: aiohttp.ClientSession, context: SimpleNamespace, _event: object) -> None:
+async def _start_clock(_session: aiohttp.ClientSession, context: SimpleNamespace, _event: object) -> None:
     """Start the clock when the request leaves, so that connecting and the other streams' set-up stay out."""
     if context.trace_request_ctx:
         context.trace_request_ctx["reply"].sent_at = perf_counter()
@@ -229,7 +229,7 @@ async def connect(target: Target) -> AsyncIterator[Client]:
     if target.api_key:
         headers["Authorization"] = f"Bearer {target.api_key}"
     trace = aiohttp.TraceConfig()
-    trace.on_request_headers_sent.append(_stamp)
+    trace.on_request_headers_sent.append(_start_clock)
     # A kept connection can be closed by the server just as it is reused, which would count as a failure.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, headers=headers, trace_configs=[trace]) as session:

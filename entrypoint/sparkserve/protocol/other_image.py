@@ -50,9 +50,9 @@ def _check(status: int) -> None:
 def engine_variables(recipe: Recipe, env: Mapping[str, str]) -> dict[str, str]:
     """The image's vLLM sees our code only to load the key check or a mod, and never our libraries."""
     added = {name: value for name, value in _COMPILE_LIMITS.items() if name not in env}
-    ours = [LAYER / "entrypoint"] * bool(recipe.mods or env.get("VLLM_API_KEY")) + [LAYER / "mods"] * bool(
-        recipe.mods
-    )
+    ours = [LAYER / "entrypoint"] if recipe.mods or env.get("VLLM_API_KEY") else []
+    if recipe.mods:
+        ours.append(LAYER / "mods")
     if ours:
         added["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), *map(str, ours)]))
     if recipe.image and recipe.image.python and not recipe.image.command:

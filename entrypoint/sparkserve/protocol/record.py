@@ -52,7 +52,7 @@ def engine_versions() -> dict[str, str]:
 
 def write_record(folder: Path, record: Record) -> None:
     """Save the record, readable by its owner alone: the identity is a hash over the secrets too."""
-    write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1), mode=0o600)
+    write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1), mode=0o600, sole_writer=True)
 
 
 def read_record(folder: Path) -> Record | None:

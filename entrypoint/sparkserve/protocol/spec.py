@@ -5,23 +5,29 @@ import json
 from collections.abc import Mapping
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from sparkserve.base.entries import clip
 from sparkserve.base.findings import refuse
 from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.launch import Launch, NodePlan
+from sparkserve.protocol.first_release import FIRST_SUPERVISION, Addition, split, with_addition
 from sparkserve.recipes.schema import Recipe
-from sparkserve.recipes.warmup import XQA
+from sparkserve.recipes.warmup import check_modules
 from sparkserve.settings.supervision import Supervision
 
 SPEC_VARIABLE = "SPARKSERVE_ORDER"
 _MAX_BYTES = 120_000  # Linux passes at most 128 KiB in one variable
-_LATER_SETTINGS = {"memory_check", "host_reserve_gib", "warm_up_requests"}
-"""At their defaults they are no part of an identity, which an image without them must arrive at too."""
+
+
+class _Additions(BaseModel):
+    """The field of an encoded spec that holds what the first release cannot read."""
+
+    additions: list[Addition] = []
 
 
 class NodeSpec(BaseModel):
-    """It holds no secret. The engine's variables travel beside it, as the process's own."""
+    """What one node is to run. It holds no secret: the engine's variables travel beside it."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -42,10 +48,8 @@ class NodeSpec(BaseModel):
     launch_id: str
     surroundings: str = ""
     """A hash of the image and the container's options, where they are not the usual ones."""
-    xqa_warmup: tuple[str, ...] = ()
-    """Only while encoded. An older image ignores this field, and would refuse these names in the recipe."""
-    needs_ptx: bool = True
-    """The recipe's. It travels here, where an older image ignores it; in the recipe it would be refused."""
+    ignored: tuple[str, ...] = Field(default=(), exclude=True)
+    """What a newer launcher sent that this image does not know."""
 
     @classmethod
     def of(cls, launch: Launch, node: NodePlan, launch_id: str = "") -> "NodeSpec":
@@ -64,13 +68,14 @@ class NodeSpec(BaseModel):
             allow_empty=launch.settings.ALLOW_EMPTY_ENV,
             launch_id=launch_id,
             surroundings=_surroundings(launch),
-            needs_ptx=launch.recipe.needs_ptx,
         )
 
     @classmethod
     def decode(cls, text: str) -> "NodeSpec":
+        """Read an encoded spec, with each of its additions that this image understands."""
         try:
-            order = cls.model_validate_json(text)
+            spec = cls.model_validate_json(text)
+            additions = _Additions.model_validate_json(text).additions
         except ValidationError as invalid:
             problem = invalid.errors()[0]
             raise refuse(
@@ -78,31 +83,43 @@ class NodeSpec(BaseModel):
                 f"this image cannot read the launcher's {SPEC_VARIABLE}: {problem['loc']}: {problem['msg']}",
                 "The launcher and the image are of different versions. Run `sparkserve image build`.",
             ) from None
-        return order._with_warmup([*order.recipe.warmup, *order.xqa_warmup], ())
+        ignored = []
+        for addition in additions:
+            if fuller := spec._with(addition):
+                spec = fuller
+            else:
+                place = ".".join(step for step in addition.path if isinstance(step, str))
+                ignored.append(f"{place} ({clip(json.dumps(addition.value), 60)})")
+        return spec.model_copy(update={"ignored": tuple(ignored)})
 
-    def _with_warmup(self, in_recipe: list[str], apart: tuple[str, ...]) -> "NodeSpec":
-        recipe = self.recipe.model_copy(update={"warmup": in_recipe})
-        return self.model_copy(update={"recipe": recipe, "xqa_warmup": apart})
+    def _with(self, addition: Addition) -> "NodeSpec | None":
+        """Return this spec with the addition, or None if this image does not understand it."""
+        try:
+            fuller = self.model_validate(with_addition(self.model_dump(mode="json"), addition))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+        added_modules = [name for name in fuller.recipe.warmup if name not in self.recipe.warmup]
+        return None if check_modules(added_modules) else fuller
 
     def encode(self) -> str:
-        xqa = tuple(filter(XQA.fullmatch, self.recipe.warmup))
-        sent = self._with_warmup([name for name in self.recipe.warmup if name not in xqa], xqa)
-        # Leaving defaults out lets an older image, after a rollback, read a newer launcher's order.
-        text = sent.model_dump_json(exclude_defaults=True, exclude={"recipe": {"needs_ptx"}})
+        """Write the spec so that every release's image can read it: see `first_release.py`."""
+        fields, additions = split(self.model_dump(mode="json", exclude_defaults=True))
+        text = json.dumps({**fields, "additions": additions}, ensure_ascii=False, separators=(",", ":"))
         if len(text.encode()) > _MAX_BYTES:
             message = f"{self.name} and its command are over {_MAX_BYTES // 1000} kB"
             raise refuse("order-too-large", message, "Move long text, such as a chat template, into a file.")
         return text
 
     def identity(self, env: Mapping[str, str]) -> str:
-        """Equal for two starts of the same server. How the weights are downloaded plays no part."""
+        """Return a hash that two starts of the same server share, however the weights are downloaded."""
         download = ("HF_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
         engine = {name: env.get(name) for name in self.variables if not name.upper().startswith(download)}
+        # A later setting counts only once changed, so that an image without it arrives at the same hash.
         unchanged = Supervision.model_fields.keys() - self.supervision.model_dump(exclude_defaults=True)
         parts = [
             self.argv,
             engine,
-            self.supervision.model_dump(exclude=_LATER_SETTINGS & unchanged),
+            self.supervision.model_dump(exclude=unchanged - FIRST_SUPERVISION.keys()),
             self.nodes,
             self.command,
             self.surroundings,

@@ -1,6 +1,6 @@
 """The supervisor's state file, and how to read and show it. Standard library only, so it imports quickly.
 
-`python -m sparkserve.protocol.state FOLDER` is the container's health check.
+`python -m sparkserve.protocol.state FOLDER` prints that state. `container/health.py` is the health check.
 """
 
 import fcntl

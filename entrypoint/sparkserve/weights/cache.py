@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sparkserve.base.console import Report
+from sparkserve.base.console import Say
 from sparkserve.base.files import holding, write_atomically
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import cache_root
@@ -111,7 +111,7 @@ class RepoCache:
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(self.blob(entry), link.parent))
 
-    def locked(self, report: Report) -> AbstractContextManager[None]:
+    def locked(self, report: Say) -> AbstractContextManager[None]:
         """One download of a repository at a time."""
         waiting = f"Waiting for another download of {self.repo} to finish."
         return holding(self.records / "lock", lambda: report(waiting))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from sparkserve.base.console import Report, format_size, to_stderr
+from sparkserve.base.console import Say, format_size, say
 from sparkserve.base.findings import Finding, Refusal, error, has_errors, refuse, warning
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.files import has_tokenizer, is_document, is_weight, name_some
@@ -38,7 +38,7 @@ def ensure_weights(
     rehash: bool = False,
     refresh: bool = False,
     update: bool = False,
-    report: Report = to_stderr,
+    report: Say = say,
 ) -> Snapshot:
     """Downloads what is missing and verifies the rest. With everything cached, it opens no connection.
 
@@ -109,7 +109,7 @@ def _complete(
     manifest: Manifest,
     env: Mapping[str, str],
     findings: list[Finding],
-    report: Report,
+    report: Say,
     *,
     repair: bool,
     rehash: bool,
@@ -142,7 +142,7 @@ def _fetch(
     manifest: Manifest,
     entries: Sequence[FileEntry],
     findings: list[Finding],
-    report: Report,
+    report: Say,
 ) -> None:
     from sparkserve.weights.fetch import fetch
 
@@ -171,7 +171,7 @@ def _hub(cache: RepoCache, env: Mapping[str, str], lacking: str) -> "Hub":
 
 
 def _hold(
-    cache: RepoCache, weights: Weights, commit: str, findings: list[Finding], report: Report, *, afresh: bool
+    cache: RepoCache, weights: Weights, commit: str, findings: list[Finding], report: Say, *, afresh: bool
 ) -> None:
     with _recording(cache, findings):
         if cache.hold(weights.revision, commit, afresh=afresh):

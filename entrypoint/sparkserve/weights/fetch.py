@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from sparkserve.base.console import Advance, Progress, Report, format_size
+from sparkserve.base.console import Advance, ParallelTransfer, Say, format_size
 from sparkserve.base.findings import Refusal, refuse
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.files import is_weight
@@ -21,7 +21,7 @@ _EDITABLE_BYTES = 64 * 2**20
 
 
 def fetch(
-    cache: RepoCache, hub: Hub, commit: str, entries: Sequence[FileEntry], report: Report
+    cache: RepoCache, hub: Hub, commit: str, entries: Sequence[FileEntry], report: Say
 ) -> list[FileEntry]:
     """Puts the entries in place. Returns those that arrived with a wrong hash, twice."""
     try:
@@ -34,7 +34,7 @@ def fetch(
 
 
 def _fetch(
-    cache: RepoCache, hub: Hub, commit: str, entries: Sequence[FileEntry], report: Report
+    cache: RepoCache, hub: Hub, commit: str, entries: Sequence[FileEntry], report: Say
 ) -> list[FileEntry]:
     # Files with equal content share a blob, and another commit or process may have brought it already.
     copies: dict[str | None, list[FileEntry]] = {}
@@ -50,7 +50,7 @@ def _fetch(
         report(
             f"Downloading {format_size(needed)} of {cache.repo} at {commit[:12]} into {cache.folder.parent}."
         )
-    progress = Progress(f"Downloading {cache.repo}", needed, report)
+    progress = ParallelTransfer(f"Downloading {cache.repo}", needed, report)
     stamps: dict[str, str] = {}
 
     def place(entry: FileEntry) -> bool:
@@ -90,7 +90,7 @@ def _is_good(entry: FileEntry, file: Path) -> bool:
     return entry.matches(file, lambda _: None)
 
 
-def _keep_edit(cache: RepoCache, commit: str, entry: FileEntry, report: Report) -> None:
+def _keep_edit(cache: RepoCache, commit: str, entry: FileEntry, report: Say) -> None:
     """A changed configuration or template may be someone's work, so a repair keeps a copy of it."""
     file = cache.snapshot(commit) / entry.path
     if not is_weight(entry.path) and 0 < _size(file) <= _EDITABLE_BYTES and not _is_good(entry, file):

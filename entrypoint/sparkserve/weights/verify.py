@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkserve.base.console import Progress, Report, format_size
+from sparkserve.base.console import ParallelTransfer, Say, format_size
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.manifest import FileEntry, Manifest
 
@@ -31,7 +31,7 @@ def stamp_name(commit: str, entry: FileEntry) -> str:
     return f"{commit}/{entry.path}"
 
 
-def survey(cache: RepoCache, manifest: Manifest, report: Report, *, rehash: bool = False) -> Survey:
+def survey(cache: RepoCache, manifest: Manifest, report: Say, *, rehash: bool = False) -> Survey:
     folder = cache.snapshot(manifest.commit)
     trusted = set() if rehash else set(cache.verified().values())
     result = Survey()
@@ -49,7 +49,7 @@ def survey(cache: RepoCache, manifest: Manifest, report: Report, *, rehash: bool
     total = sum(entry.size for entry in unhashed)
     if total >= _WORTH_ANNOUNCING:
         report(f"Verifying {format_size(total)} of {manifest.repo}.")
-    progress = Progress(f"Verifying {manifest.repo}", total, report)
+    progress = ParallelTransfer(f"Verifying {manifest.repo}", total, report)
     verdicts = progress.run(
         lambda entry: entry.matches(folder / entry.path, progress.advance), list(unhashed)
     )

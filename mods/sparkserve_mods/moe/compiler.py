@@ -3,11 +3,11 @@
 import hashlib
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 from cuda.bindings import nvrtc
 
+from sparkserve.base.files import write_atomically
 from sparkserve_mods.moe.errors import KernelError
 from sparkserve_mods.moe.program import SOURCES, Program
 
@@ -39,9 +39,7 @@ def cached_cubin(program: Program, architecture: str) -> bytes:
     cubin = compile_cubin(program, architecture)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(hashlib.sha256(cubin).digest() + cubin)
-        os.replace(partial.name, path)
+        write_atomically(path, hashlib.sha256(cubin).digest() + cubin, mode=0o600)
     except OSError as error:
         logger.warning("The MoE kernels will be compiled at every start, as they cannot be cached: %s", error)
     return cubin

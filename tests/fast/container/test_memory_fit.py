@@ -51,7 +51,7 @@ def test_a_refusal_gives_the_figures():
         "86.5 GiB of the host's 120.0 GiB is free, and this node needs 87.0 GiB "
         "(weights 78.0 GiB + vLLM's overhead 5.0 GiB + the host's reserve 4.0 GiB)"
     )
-    assert (finding.level, finding.fix[:12]) == ("error", "Free 0.5 GiB")
+    assert (finding.level, finding.fix[:14]) == ("error", "Free 512.0 MiB")
     assert judge(job(), 115 * GIB, spark(118)).finding.fix.startswith("Use more nodes")
 
 
@@ -126,7 +126,7 @@ def test_a_local_folder_is_measured(tmp_path, drafted, size):
 @pytest.mark.parametrize(("recipe", "needs_ptx"), [(K2, False), ("qwen3-4b", True)])
 def test_needs_ptx_travels_where_an_older_image_ignores_it(tmp_path, recipe, needs_ptx):
     text = order_of(tmp_path, recipe).encode()
-    assert NodeSpec.decode(text).needs_ptx is needs_ptx
+    assert NodeSpec.decode(text).recipe.needs_ptx is needs_ptx
     assert "needs_ptx" not in json.loads(text)["recipe"] and json.loads(text)["supervision"] == {}
 
 

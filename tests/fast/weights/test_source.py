@@ -46,7 +46,7 @@ def test_shards_may_count_from_zero():
 def test_progress_comes_as_plain_lines(monkeypatch):
     monkeypatch.setattr(console, "_FIRST_INTERVAL", 0.01)
     lines, seen = [], threading.Event()
-    meter = console.Progress("Downloading a/b", 2**30, lambda line: (lines.append(line), seen.set()))
+    meter = console.ParallelTransfer("Downloading a/b", 2**30, lambda line: (lines.append(line), seen.set()))
     meter.advance(2**28)
     assert meter.run(seen.wait, [30]) == [True]
     assert re.fullmatch(r"Downloading a/b: 25% of 1.0 GiB, [\d.]+ \w+/s, \d+:\d\d:\d\d left", lines[0])

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from sparkserve.base.console import Notify, format_size
 from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.container.driver import own_gpu_memory
-from sparkserve.container.supervisor.job import Job, Progress
+from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.memory import host_memory
 from sparkserve.flags.values import size
 from sparkserve.plan.launch import flag_value, with_flag
@@ -50,10 +51,6 @@ def measure(env: Mapping[str, str]) -> Supply:
     return Supply(*host_memory(), unified=True)
 
 
-def _gib(amount: float) -> str:
-    return f"{amount / GIB:.1f} GiB"
-
-
 def _number(argv: Sequence[str], flag: str, parse: Callable[[str], float]) -> float | None:
     text = flag_value(argv, flag)
     return None if text in (None, "", "None") else parse(str(text))
@@ -73,20 +70,21 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
         "the host's reserve": reserve,
     }
     needed = sum(part for part in parts.values() if part)
-    terms = " + ".join(f"{name} {_gib(part)}" for name, part in parts.items() if part)
+    terms = " + ".join(f"{name} {format_size(part)}" for name, part in parts.items() if part)
     owner = "the host's" if supply.unified else "the GPU's"
-    free = f"{_gib(supply.free)} of {owner} {_gib(supply.total)} is free"
-    summary = f"Memory: {free}; this node needs at least {_gib(needed)} ({terms})"
+    free = f"{format_size(supply.free)} of {owner} {format_size(supply.total)} is free"
+    summary = f"Memory: {free}; this node needs at least {format_size(needed)} ({terms})"
     if weights is None:
         summary += ", and weights of unknown size"
     if needed > supply.free:
+        smaller = "model or --kv-cache-memory-bytes" if cache else "model"
         remedy = (
-            "Use more nodes, or a smaller model" + " or --kv-cache-memory-bytes" * bool(cache)
+            f"Use more nodes, or a smaller {smaller}"
             if needed > supply.total
-            else f"Free {_gib(needed - supply.free)} or more: stop what holds memory (`sparkserve doctor` "
-            "lists it), then start again"
+            else f"Free {format_size(needed - supply.free)} or more: stop what holds memory "
+            "(`sparkserve doctor` lists it), then start again"
         )
-        message = f"too little memory to boot: {free}, and this node needs {_gib(needed)} ({terms})"
+        message = f"too little memory to boot: {free}, and this node needs {format_size(needed)} ({terms})"
         fix = f"{remedy}. If these figures are wrong for this model, MEMORY_CHECK=0 skips the check."
         return Verdict(job.argv, summary, error(_SHORT, message, fix))
     if share is None:
@@ -98,11 +96,16 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
         summary += f". With its KV cache's size given, vLLM gets {_SHARE} {enough:g}"
         return Verdict(with_flag(job.argv, _SHARE, f"{enough:g}"), summary)
     if share <= fitting:
-        return Verdict(job.argv, f"{summary}. Its share of {share:g} ({_gib(share * supply.total)}) fits")
+        return Verdict(
+            job.argv, f"{summary}. Its share of {share:g} ({format_size(share * supply.total)}) fits"
+        )
     message = (
-        f"GPU_MEMORY_UTILIZATION is lowered from {share:g} to {fitting:g} ({_gib(fitting * supply.total)}) "
-        f"for this boot: {free}, and vLLM's processes take {_gib(processes)}"
-    ) + f"; the host keeps {_gib(reserve)}" * bool(reserve)
+        f"GPU_MEMORY_UTILIZATION is lowered from {share:g} to {fitting:g} "
+        f"({format_size(fitting * supply.total)}) for this boot: {free}, "
+        f"and vLLM's processes take {format_size(processes)}"
+    )
+    if reserve:
+        message += f"; the host keeps {format_size(reserve)}"
     fix = "For a larger KV cache, stop what holds memory (`sparkserve doctor` lists it) and start again."
     return Verdict(with_flag(job.argv, _SHARE, f"{fitting:g}"), summary, warning(LOWERED, message, fix))
 
@@ -134,7 +137,7 @@ def settled_verdict(
 def admit(
     job: Job,
     weights: int | None,
-    report: Progress,
+    report: Notify,
     *,
     after_a_boot: bool = False,
     early: bool = False,

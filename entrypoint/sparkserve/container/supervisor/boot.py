@@ -96,7 +96,7 @@ class Boot:
     def __init__(self, job: Job, env: Mapping[str, str], journal: Journal) -> None:
         self.served_since: float | None = None
         self._job = job
-        self._tunables = job.tunables
+        self._supervision = job.tunables
         self._journal = journal
         self._diagnoser = Diagnoser(lacking=_lacking(job, env))
         self._guard = MemoryGuard(job.tunables)
@@ -174,7 +174,7 @@ class Boot:
             return low_memory
         if self._probe and self._probe.problem:
             return self._probe.problem
-        if now - self._inspected_at < min(1, self._tunables.probe_interval):
+        if now - self._inspected_at < min(1, self._supervision.probe_interval):
             return None
         self._inspected_at = now
         self._keep_books(now)
@@ -194,7 +194,7 @@ class Boot:
             self._suspended_since = None
         elif self._suspended_since is None:
             self._suspended_since = now
-        elif now - self._suspended_since >= self._tunables.probe_interval:
+        elif now - self._suspended_since >= self._supervision.probe_interval:
             return error(
                 "engine-suspended",
                 f"the engine hung: its process {name} was stopped by a signal",
@@ -213,11 +213,11 @@ class Boot:
             self._probe = Probe(self._job, self._rehearsal)
         if self._doomed_at is not None and now - self._doomed_at > _DOOM_GRACE:
             return error("engine-exited", "vLLM failed to start and did not exit", _READ_THE_LOG)
-        if now - self._started_at > self._tunables.boot_timeout:
+        if now - self._started_at > self._supervision.boot_timeout:
             return error(
                 "boot-timeout",
                 f"no answer after {duration(now - self._started_at)}; the last phase was: {PHASES[phase]}",
-                f"If the log shows steady work, raise BOOT_TIMEOUT (now {self._tunables.boot_timeout:g}) "
+                f"If the log shows steady work, raise BOOT_TIMEOUT (now {self._supervision.boot_timeout:g}) "
                 "in .env. Compiled kernels are kept, so the next boot gets further.",
             )
         return None
@@ -226,11 +226,11 @@ class Boot:
         if not self._probe:  # A worker has no server to ask. The head's probe runs through it.
             return None
         step = now - max(self._probe.stepped_at, self._resumed_at)
-        late = step > min(2 * self._tunables.probe_interval, self._tunables.hang_timeout / 2)
+        late = step > min(2 * self._supervision.probe_interval, self._supervision.hang_timeout / 2)
         if late and self._family.compiling():
             self._compiled_at = now
         token = now - max(self._probe.advanced_at, self._resumed_at)
-        return judge(Silence(step, now - self._compiled_at, token), self._tunables.hang_timeout)
+        return judge(Silence(step, now - self._compiled_at, token), self._supervision.hang_timeout)
 
     def end(self, symptom: Finding | None) -> Failure | None:
         """Clean the engine away and explain `symptom`. Without one, report only what the log proves."""
@@ -247,7 +247,7 @@ class Boot:
         code = symptom.code if symptom else ""
         # What an engine says while it is being stopped is not why it was stopped.
         cause = self._diagnoser.cause()
-        survivors = self._family.end(0 if code in _SELF_EXPLAINING else self._tunables.stop_timeout)
+        survivors = self._family.end(0 if code in _SELF_EXPLAINING else self._supervision.stop_timeout)
         self._output.drain()
         self._stop_watching()
         if survivors:

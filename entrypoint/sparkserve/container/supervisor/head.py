@@ -9,7 +9,7 @@ from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.container.supervisor.boot import Boot
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
-from sparkserve.container.supervisor.link import HeadLink, Order, Report, beat
+from sparkserve.container.supervisor.link import HeadLink, Instruction, WorkerStatus, beat
 from sparkserve.container.supervisor.preparation import Preparation
 from sparkserve.container.supervisor.rank import Rank, StopSignals
 from sparkserve.protocol.state import duration
@@ -55,14 +55,14 @@ class Head(Rank):
                 self._recover(self._serve())
         except Refusal as refusal:
             self.journal.fail("failed", refusal.findings)
-            self._order(Order(action="give-up", findings=tuple(self.state.last_failure)))
+            self._instruct(Instruction(action="give-up", findings=tuple(self.state.last_failure)))
             if self._link:
                 self.wait(3 * beat(self.job))  # Long enough for the workers to hear of it.
             raise
 
-    def _order(self, order: Order) -> None:
+    def _instruct(self, instruction: Instruction) -> None:
         if self._link:
-            self._link.order = order
+            self._link.instruction = instruction
 
     def _listen(self, *, quietly: bool = False) -> None:
         """After a reboot the head's address can come up later than its container."""
@@ -73,7 +73,7 @@ class Head(Rank):
                 if not quietly:
                     raise
 
-    def _reports(self, since: float = 0) -> dict[int, Report]:
+    def _reports(self, since: float = 0) -> dict[int, WorkerStatus]:
         """The reports of the workers that are in touch."""
         since = max(since, time.monotonic() - self.tunables.peer_silence)
         heard = dict(self._link.heard) if self._link else {}
@@ -124,7 +124,7 @@ class Head(Rank):
 
     def _serve(self) -> Failure:
         self._boot, self._joined, self._first_abroad = uuid.uuid4().hex, set(), None
-        self._order(Order(action="boot", boot=self._boot))
+        self._instruct(Instruction(action="boot", boot=self._boot))
         own = self.run_engine(self._answered, self._a_worker_is_down)
         if self.job.nodes == 1:
             assert own
@@ -132,19 +132,19 @@ class Head(Rank):
         if own:
             own = replace(own, findings=tuple(_from_rank(0, finding) for finding in own.findings))
         suspects = [failure for failure in (self._first_abroad, own) if failure]
-        self._order(Order(action="wait", findings=suspects[0].findings))
+        self._instruct(Instruction(action="wait", findings=suspects[0].findings))
         if all(failure.secondary for failure in suspects):
             suspects += self._hear_workers_out()
         first = min(suspects, key=_precedence)
-        self._order(Order(action="wait", findings=first.findings))
+        self._instruct(Instruction(action="wait", findings=first.findings))
         return first
 
     def _answered(self, boot: Boot) -> bool:
-        # A worker starts only on the order to boot, so that order stands until all have followed it.
+        # A worker starts only on the instruction to boot, so that one stands until all have followed it.
         if not boot.models or len(self._joined) < self.job.nodes - 1:
             return False
         self._retries = 0
-        self._order(Order(action="serve", boot=self._boot))
+        self._instruct(Instruction(action="serve", boot=self._boot))
         return True
 
     def _a_worker_is_down(self) -> bool:
@@ -157,7 +157,7 @@ class Head(Rank):
                 self.journal.warn(_from_rank(rank, finding))
         return False
 
-    def _trouble_of(self, rank: int, report: Report | None) -> Failure | None:
+    def _trouble_of(self, rank: int, report: WorkerStatus | None) -> Failure | None:
         if report is None:
             message = f"rank {rank} has been silent for {self.tunables.peer_silence:g} s"
         elif report.boot != self._boot:

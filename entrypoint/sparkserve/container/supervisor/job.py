@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sparkserve.base.console import Notify
 from sparkserve.base.findings import Finding
 from sparkserve.container.supervisor.shapes import Limits
 from sparkserve.settings.supervision import Supervision
 
-Progress = Callable[[str | Finding], None]
-"""Shows a line of progress, or records a warning."""
-
-Prepare = Callable[[Progress], Mapping[str, str]]
+Prepare = Callable[[Notify], Mapping[str, str]]
 """Runs once, in a forked child, before the first boot. Returns more environment or raises `Refusal`."""
 
 
@@ -35,6 +33,7 @@ class Job:
     master_address: str = "127.0.0.1"
     master_port: int = 29501
     tunables: Supervision = field(default_factory=Supervision)
+    """The supervisor's own settings: its timeouts, restarts and memory limits."""
     hold: bool = False
     """Stay alive and unhealthy after giving up, so that a restart policy cannot make a loop of it."""
     prepare: Prepare | None = None
@@ -62,3 +61,7 @@ class Failure:
     boot even if it had not, and so is a lost `link`. After a `final` one, a boot could harm the host."""
     secondary: bool = False
     """A failure on another rank could have caused this one."""
+
+
+# Earlier names.
+Progress = Notify

@@ -1,8 +1,8 @@
 """How the ranks' supervisors talk. vLLM does not notice a dead rank, so they do.
 
-Each worker keeps sending the head a report and gets the present order back: one line of JSON each way, on a
-new connection. Both describe a state and not an event, so a lost message or a restarted end needs no repair.
-An order can only start or stop the command that the worker already has.
+Each worker keeps sending the head its status and gets the present instruction back: one line of JSON each
+way, on a new connection. Both describe a state and not an event, so a lost message or a restarted end needs
+no repair. An instruction can only start or stop the command that the worker already has.
 """
 
 import socket
@@ -22,7 +22,9 @@ _MAX_MESSAGE = 256 << 10
 _TIMEOUT = 5.0
 
 
-class Report(BaseModel, frozen=True):
+class WorkerStatus(BaseModel, frozen=True):
+    """What a worker reports to the head."""
+
     format: Literal[1] = 1
     cluster: tuple[str, str, int]
     rank: int
@@ -33,7 +35,9 @@ class Report(BaseModel, frozen=True):
     warnings: tuple[Finding, ...] = ()
 
 
-class Order(BaseModel, frozen=True):
+class Instruction(BaseModel, frozen=True):
+    """What the head tells its workers to do."""
+
     format: Literal[1] = 1
     action: Literal["wait", "boot", "serve", "give-up", "stranger"]
     boot: str = ""
@@ -46,6 +50,7 @@ def cluster_of(job: Job) -> tuple[str, str, int]:
 
 
 def beat(job: Job) -> float:
+    """Return the seconds between two reports of a worker."""
     return min(1.0, job.tunables.peer_silence / 20)
 
 
@@ -54,8 +59,8 @@ class HeadLink(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(self, job: Job) -> None:
-        self.order = Order(action="wait")
-        self.heard: dict[int, tuple[float, Report]] = {}
+        self.instruction = Instruction(action="wait")
+        self.heard: dict[int, tuple[float, WorkerStatus]] = {}
         """Each rank's last report, and when it came."""
         self._job = job
         try:
@@ -75,18 +80,18 @@ class HeadLink(socketserver.ThreadingTCPServer):
         request.settimeout(_TIMEOUT)
         # Anything but a report is some other program's mistake, and a worker sends its report again.
         with suppress(OSError, ValidationError), request.makefile("rb") as stream:
-            report = Report.model_validate_json(stream.readline(_MAX_MESSAGE))
-            order = Order(action="stranger")
+            report = WorkerStatus.model_validate_json(stream.readline(_MAX_MESSAGE))
+            instruction = Instruction(action="stranger")
             if report.cluster == cluster_of(self._job) and 0 < report.rank < self._job.nodes:
                 self.heard[report.rank] = time.monotonic(), report
-                order = self.order
-            request.sendall(order.model_dump_json().encode() + b"\n")
+                instruction = self.instruction
+            request.sendall(instruction.model_dump_json().encode() + b"\n")
 
 
 class WorkerLink:
-    def __init__(self, job: Job, report: Callable[[], Report]) -> None:
-        self.heard: tuple[float, Order] | None = None
-        """The head's last order, and when it came."""
+    def __init__(self, job: Job, report: Callable[[], WorkerStatus]) -> None:
+        self.heard: tuple[float, Instruction] | None = None
+        """The head's last instruction, and when it came."""
         self.trouble = "no answer yet"
         self._job = job
         self._report = report
@@ -105,13 +110,18 @@ class WorkerLink:
             try:
                 with socket.create_connection(address, timeout) as head, head.makefile("rb") as stream:
                     head.sendall(self._report().model_dump_json().encode() + b"\n")
-                    order = Order.model_validate_json(stream.readline(_MAX_MESSAGE))
+                    instruction = Instruction.model_validate_json(stream.readline(_MAX_MESSAGE))
             except OSError as problem:
                 self.trouble = problem.strerror or str(problem)
             except ValidationError:
                 self.trouble = "what listens there is not this version's supervisor"
             else:
-                if order.action == "stranger":
+                if instruction.action == "stranger":
                     self.trouble = "the supervisor there belongs to another start"
                 else:
-                    self.heard = time.monotonic(), order
+                    self.heard = time.monotonic(), instruction
+
+
+# Earlier names.
+Order = Instruction
+Report = WorkerStatus

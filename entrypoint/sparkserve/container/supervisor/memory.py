@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from sparkserve.base.console import format_size
 from sparkserve.base.findings import Finding, error
 from sparkserve.settings.supervision import Supervision
 
@@ -29,9 +30,7 @@ def _meminfo() -> dict[str, int]:
 
 def describe_memory() -> str:
     sizes = _meminfo()
-    return ", ".join(
-        f"{name} {sizes[name] / 2**30:.1f} GiB" for name in ("MemFree", "MemAvailable", "Cached")
-    )
+    return ", ".join(f"{name} {format_size(sizes[name])}" for name in ("MemFree", "MemAvailable", "Cached"))
 
 
 def host_memory() -> tuple[int, int]:

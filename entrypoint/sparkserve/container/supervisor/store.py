@@ -50,7 +50,7 @@ def write_state(folder: Path, state: State, *, durable: bool = False) -> None:
     text = json.dumps(state.as_json(), indent=1).encode().ljust(_STATE_BYTES - 1) + b"\n"
     path = folder / STATE_FILE
     try:
-        write_atomically(path, text, durable=durable)
+        write_atomically(path, text, durable=durable, sole_writer=True)
     except OSError:
         if not path.is_file():
             raise

@@ -7,7 +7,7 @@ from typing import NoReturn
 from sparkserve.base.findings import Finding, Refusal, error
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
-from sparkserve.container.supervisor.link import Order, Report, WorkerLink, cluster_of
+from sparkserve.container.supervisor.link import Instruction, WorkerLink, WorkerStatus, cluster_of
 from sparkserve.container.supervisor.preparation import Preparation
 from sparkserve.container.supervisor.rank import Rank, StopSignals
 
@@ -15,7 +15,7 @@ from sparkserve.container.supervisor.rank import Rank, StopSignals
 class Worker(Rank):
     def __init__(self, job: Job, journal: Journal, signals: StopSignals) -> None:
         super().__init__(job, journal, signals)
-        self._report = Report(cluster=cluster_of(job), rank=job.rank, activity="preparing")
+        self._report = WorkerStatus(cluster=cluster_of(job), rank=job.rank, activity="preparing")
         self._link = WorkerLink(job, self._report_with_warnings)
 
     def run(self, preparation: Preparation | None) -> NoReturn:
@@ -30,7 +30,7 @@ class Worker(Rank):
         while True:
             self._serve(self._await_boot())
 
-    def _report_with_warnings(self) -> Report:
+    def _report_with_warnings(self) -> WorkerStatus:
         warnings = tuple(finding for finding in self.state.findings if finding.level == "warning")
         return self._report.model_copy(update={"warnings": warnings})
 
@@ -42,24 +42,24 @@ class Worker(Rank):
     def _cleaned(self, failure: Failure) -> Failure:
         return replace(failure, findings=tuple(map(self.journal.clean, failure.findings)))
 
-    def _order(self) -> Order | None:
-        """The head's order, unless it has gone silent."""
+    def _instruction(self) -> Instruction | None:
+        """The head's instruction, unless it has gone silent."""
         heard = self._link.heard
         return heard[1] if heard and time.monotonic() - heard[0] < self.tunables.peer_silence else None
 
     def _await_boot(self) -> str:
         in_touch = time.monotonic()
         while True:
-            if order := self._order():
+            if instruction := self._instruction():
                 in_touch = time.monotonic()
-            if order is None:
+            if instruction is None:
                 self.journal.set_detail(f"the head is not in touch: {self._link.trouble}")
                 if time.monotonic() - in_touch > self.tunables.peer_timeout:
                     self._give_up((self._head_missing(),))
-            elif order.action == "boot" and order.boot != self._report.boot:
-                return order.boot
-            elif order.action == "give-up":
-                self._give_up(order.findings)
+            elif instruction.action == "boot" and instruction.boot != self._report.boot:
+                return instruction.boot
+            elif instruction.action == "give-up":
+                self._give_up(instruction.findings)
             else:
                 self.journal.set_detail("")
             if self.state.status != "failed":
@@ -83,19 +83,21 @@ class Worker(Rank):
 
     def _serve(self, boot: str) -> None:
         def action() -> str | None:
-            order = self._order()
-            return order.action if order and order.boot == boot else None
+            instruction = self._instruction()
+            return instruction.action if instruction and instruction.boot == boot else None
 
         self._tell(activity="running", boot=boot, failure=None)
         failure = self.run_engine(lambda _: action() == "serve", lambda: action() is None)
-        order = self._order()
+        instruction = self._instruction()
         self._tell(activity="idle", failure=failure and self._cleaned(failure))
         if failure:
             findings = failure.findings
-        elif order and order.findings:
-            findings = order.findings
+        elif instruction and instruction.findings:
+            findings = instruction.findings
         else:
-            message = "the head was stopped or restarted" if order else f"lost the head: {self._link.trouble}"
+            message = (
+                "the head was stopped or restarted" if instruction else f"lost the head: {self._link.trouble}"
+            )
             fix = "Check the head and its link. All ranks boot again once it is back."
             findings = (error("peer-lost", message, fix),)
         self.journal.fail("restarting", findings)
