@@ -36,7 +36,7 @@ def active_mods() -> list[Mod]:
 
 
 def register() -> None:
-    """`vllm.general_plugins`: called once in each of vLLM's processes."""
+    """Turn on the active mods. Each of vLLM's processes calls this once, through `vllm.general_plugins`."""
     try:
         mods = active_mods()
     except Refusal as refusal:
@@ -47,7 +47,7 @@ def register() -> None:
 
 
 def platform() -> str | None:
-    """`vllm.platform_plugins`: the platform class of the mod that has one."""
+    """Name the platform class of the mod that has one, for `vllm.platform_plugins`."""
     try:
         mods = active_mods()
     except Refusal as refusal:

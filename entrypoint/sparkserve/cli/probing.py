@@ -21,7 +21,10 @@ _Item = TypeVar("_Item")
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
-    """As in vLLM's flags, `8k` is 8,000 and `8K` is 8,192."""
+    """Make a parser of whole numbers within these bounds.
+
+    As in vLLM's flags, `8k` is 8,000 and `8K` is 8,192.
+    """
 
     def parse(text: str) -> int:
         found = re.fullmatch(r"([0-9]{1,9})([kK]?)", text.strip())
@@ -122,7 +125,7 @@ def add_smoke_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Before the measuring, so that an hour's results are not lost to a mistyped folder."""
+    """Refuse a path that cannot be written, so that an hour's results are not lost to a mistyped folder."""
     if path.is_dir():
         cause = "it is a folder"
     elif not path.parent.is_dir():

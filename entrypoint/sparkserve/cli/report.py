@@ -52,7 +52,7 @@ def _gather(args: argparse.Namespace) -> Report:
     findings: list[Finding] = []
 
     def attempt(part: Callable[[], _Part]) -> _Part | None:
-        """A report of what went wrong is worth sending too."""
+        """Run one part and keep its refusal: a report of what went wrong is worth sending too."""
         try:
             return part()
         except Refusal as refusal:

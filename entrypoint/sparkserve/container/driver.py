@@ -103,7 +103,7 @@ def _library(environ: Mapping[str, str]) -> _Library:
 
 
 def _forward(environ: Mapping[str, str], compat: Path, host: _Library) -> Driver:
-    """Raises `_Unusable` with the reason why forward compatibility does not help."""
+    """Try forward compatibility. Raises `_Unusable` with the reason why it does not help."""
     if not (compat / "libcuda.so.1").exists():
         raise _Unusable(f"{compat} has no forward-compatibility libraries")
     env = {"LD_LIBRARY_PATH": ":".join(filter(None, [str(compat), environ.get("LD_LIBRARY_PATH")]))}

@@ -41,7 +41,10 @@ def settle_in() -> Path:
 
 
 def validate(reference: str | None) -> Validation:
-    """The launcher sends a plan that it has checked. Under plain Compose the plan is made here."""
+    """Check the environment and the plan.
+
+    The launcher sends a plan that it has checked. Under plain Compose the plan is made here.
+    """
     validation = _from_launcher() if SPEC_VARIABLE in os.environ else _from_settings(reference)
     if validation.order and validation.order.recipe.image:
         return validation  # the lock says nothing about another image
@@ -88,7 +91,10 @@ def _for_compose(finding: Finding) -> Finding:
 
 
 def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Say) -> int:
-    """With `hold`, a start that cannot succeed stays alive and unhealthy, so Docker cannot repeat it."""
+    """Supervise vLLM, and return the exit status.
+
+    With `hold`, a start that cannot succeed stays alive and unhealthy, so Docker cannot repeat it.
+    """
     from sparkserve.container.job_builder import make_job  # a refusal does not wait for these imports
     from sparkserve.container.supervisor import main as supervisor
 

@@ -19,7 +19,10 @@ _DRAFTER_TENSORS = "mtp."
 
 
 def _stored_bytes(path: Path, *, with_drafter: bool) -> int | None:
-    """None for what is absent or damaged, which the checkpoint's own check explains."""
+    """Return the size of the weights on disk.
+
+    It is None for what is absent or damaged, which the checkpoint's own check explains.
+    """
     if not path.is_dir():
         return path.stat().st_size if path.is_file() else None
     try:
@@ -38,7 +41,7 @@ def _stored_bytes(path: Path, *, with_drafter: bool) -> int | None:
 
 
 def _bytes_of(order: NodeSpec, env: Mapping[str, str], name: str, *, with_drafter: bool) -> int | None:
-    """`name` is a path or a repository."""
+    """Return the size of the weights of `name`, a path or a repository."""
     if name.startswith("/"):
         return _stored_bytes(Path(name), with_drafter=with_drafter)
     for weights in weights_of(order.recipe, order.argv):

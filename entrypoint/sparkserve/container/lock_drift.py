@@ -88,7 +88,10 @@ def compare_versions(locked: Mapping[str, str], installed: Mapping[str, str], st
 
 
 def check_versions(environ: Mapping[str, str]) -> list[Finding]:
-    """A moved or missing package is an error only where the environment was built from the lock."""
+    """Compare the installed packages with the lock.
+
+    A moved or missing package is an error only where the environment was built from the lock.
+    """
     strict = read_build_info() is not NO_BUILD_INFO and environ.get(ALLOW_DRIFT) != "1"
     return compare_versions(
         locked_versions(project_root() / "wheels.lock"), installed_versions(sys.path), strict

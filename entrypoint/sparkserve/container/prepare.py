@@ -26,7 +26,7 @@ _REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
 
 
 def needs_only_our_downloads(order: NodeSpec) -> bool:
-    """False when a flag names a repository that the recipe does not, which vLLM must then fetch itself."""
+    """Whether vLLM can start offline. It cannot if a flag names a repository that the recipe does not."""
     named = [order.argv[2], *(flag_value(order.argv, flag) for flag in _REPOSITORY_FLAGS)]
     draft = str(_json_flag(order.argv, "--speculative-config").get("model") or "")
     named.append(draft if "/" in draft else None)  # `ngram` and `mtp` are methods
@@ -58,7 +58,10 @@ def pinned(order: NodeSpec, env: Mapping[str, str]) -> list[str]:
 
 
 def prepare(order: NodeSpec, env: Mapping[str, str], report: Notify) -> tuple[dict[str, Path], str | None]:
-    """Returns the weights' folders by the variables that name them, and the model's commit if it is known."""
+    """Fetch and check the weights, and compile kernels.
+
+    Returns the weights' folders by the variables that name them, and the model's commit if it is known.
+    """
     model, commit, folders = order.argv[2], None, {}
     if model.startswith("/"):
         folders[_MODEL] = Path(model.replace(EUGRS_HF_HOME, str(user.HF_HOME), user.in_our_container()))

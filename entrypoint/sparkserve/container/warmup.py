@@ -58,7 +58,10 @@ def module_spec(name: str) -> Any:
 
 
 def warm_up(names: Sequence[str], environ: Mapping[str, str]) -> list[Finding]:
-    """`environ` must be vLLM's own, or it compiles again. A failure only warns: vLLM may not need it."""
+    """Compile the named FlashInfer modules.
+
+    `environ` must be vLLM's own, or it compiles again. A failure only warns: vLLM may not need it.
+    """
     if (findings := check_modules(names)) or not names:
         return findings
     try:

@@ -50,7 +50,7 @@ def default_base(target: str) -> str:
 
 
 def _require_base(base: str, target: str) -> str:
-    """The local image's ID."""
+    """Make sure that the base image is on this machine, and return its ID."""
     if not (details := docker.inspect("image", base)):
         say(f"Pulling {base}...")
         with docker.start("pull", "--", base, stdout=sys.stderr.fileno(), stderr=subprocess.PIPE) as pull:
@@ -68,7 +68,10 @@ def _require_base(base: str, target: str) -> str:
 
 @contextmanager
 def _context(files: Mapping[str, Path]) -> Iterator[Path]:
-    """A copy of the files, so that an edit during a long build cannot end up under the wrong fingerprint."""
+    """Copy the files to build from.
+
+    An edit during a long build then cannot end up under the wrong fingerprint.
+    """
     scratch = cache_root() / "build"
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -118,7 +121,10 @@ def _build_engine(context: Path, tag: str, base: str, options: BuildOptions) -> 
 
 
 def _base_identity(base: str, local_id: str | None, options: BuildOptions) -> str:
-    """A digest names the same base everywhere. A tag does not, so the image behind it counts."""
+    """Return what identifies the base image.
+
+    A digest names the same base everywhere. A tag does not, so the image behind it counts.
+    """
     identity = base if "@sha256:" in base or local_id is None else local_id
     return f"{identity} apt={options.apt_snapshot}" if options.apt_snapshot else identity
 

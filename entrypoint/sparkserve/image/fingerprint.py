@@ -60,7 +60,7 @@ def _words(text: bytes) -> bytes:
 
 
 def lock_digest(lock: Path) -> str:
-    """Comments, spacing and line ends do not count."""
+    """Hash what the lock pins. Comments, spacing and line ends do not count."""
     return hashlib.sha256(_words(lock.read_bytes())).hexdigest()
 
 

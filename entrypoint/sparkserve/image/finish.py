@@ -20,14 +20,17 @@ INVENTORY = Path("/opt/inventory")
 
 
 def write_build_info(venv: Path, name: str, cache_key: str) -> Path:
-    """`container/lock_drift.py` reads it."""
+    """Record which build this environment is, for `container/lock_drift.py` to read."""
     build_info = venv / BUILD_INFO_FILE
     build_info.write_text(json.dumps({"format": 1, "fingerprint": name, "cache_key": cache_key}) + "\n")
     return build_info
 
 
 def write_mods_metadata(folder: Path) -> list[Path]:
-    """With `folder` and `mods/` on its path, vLLM finds the mods' entry points."""
+    """Write the mods' package metadata into `folder`.
+
+    With that and `mods/` on its path, vLLM finds their entry points.
+    """
     project = tomllib.loads((project_root() / "mods" / "pyproject.toml").read_text(encoding="utf-8"))[
         "project"
     ]

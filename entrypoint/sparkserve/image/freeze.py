@@ -30,7 +30,10 @@ class Frozen:
 
 
 def _message(stream: IO[bytes]) -> dict[str, Any]:
-    """Lines that are not ours come from a `.pth` file that prints."""
+    """Read the next message of `repack`'s output.
+
+    Lines that are not ours come from a `.pth` file that prints.
+    """
     said = b""
     for line in stream:
         if line.startswith(b'{"'):
@@ -40,7 +43,10 @@ def _message(stream: IO[bytes]) -> dict[str, Any]:
 
 
 def _name_wheel(file: Path, release: dict[str, Any], target: Target) -> Pin:
-    """The build tag keeps it apart from the original wheel and other frozen copies in one wheelhouse."""
+    """Give a repacked wheel its name.
+
+    The build tag keeps it apart from the original wheel and other frozen copies in one wheelhouse.
+    """
     name = canonicalize_name(release["wheel"])
     try:
         version = str(Version(release["version"]))

@@ -62,7 +62,7 @@ def _record_hash(digest: Any) -> str:
 
 
 class _Wheel:
-    """Times are fixed and members sorted, so the same files always give the same wheel."""
+    """Writes one wheel. Times are fixed and members sorted, so the same files always give the same wheel."""
 
     def __init__(self, name: str, version: str, info: str) -> None:
         _send(wheel=name, version=version)
@@ -140,7 +140,7 @@ def _generated_scripts(package: Package) -> set[str]:
 
 
 def _add_outside_file(wheel: _Wheel, package: Package, path: str, generated: set[str]) -> str:
-    """A file under the prefix but not under site-packages."""
+    """Add a file that lies under the prefix but not under site-packages."""
     name = re.sub(r"^(\.\./)+", "", os.path.relpath(path, package.site))
     data = package.info[: -len("dist-info")] + "data"
     if not name.startswith("bin/"):
@@ -158,7 +158,10 @@ def _add_outside_file(wheel: _Wheel, package: Package, path: str, generated: set
 
 
 def _repack(package: Package, packages: list[Package]) -> None:
-    """The bytes on disk go in, so both owners of a disputed path carry the copy that won."""
+    """Pack one installed package as a wheel.
+
+    The bytes on disk go in, so both owners of a disputed path carry the copy that won.
+    """
     wheel, generated = _Wheel(package.name, package.version, package.info), _generated_scripts(package)
     for path, stated in sorted(package.recorded.items()):
         member = os.path.relpath(path, package.site)
@@ -197,7 +200,7 @@ def _unowned(site: str, owned: set[str]) -> Iterator[str]:
 
 
 def _pack_extras(sites: set[str], packages: list[Package]) -> None:
-    """Patches often add files that no RECORD lists."""
+    """Pack the files that no RECORD lists, which patches often add."""
     owned = {path for package in packages for path in package.recorded}
     files = {os.path.relpath(path, site): path for site in sorted(sites) for path in _unowned(site, owned)}
     if not files:

@@ -23,7 +23,10 @@ def repository(target: str) -> str:
 
 
 def expand(name: str | None) -> str:
-    """`spark` and `demo` stand for their latest image, and no name for whichever of them exists."""
+    """Return the image that a short name means.
+
+    `spark` and `demo` stand for their latest image, and no name for whichever of them exists.
+    """
     if name and name not in TARGET_NAMES:
         return name
     targets = [name] if name else TARGET_NAMES
@@ -70,7 +73,10 @@ def chosen(name: str) -> str | None:
 
 
 def make_latest(tag: str) -> None:
-    """Editing the entrypoint never pushes the image of an earlier lock, base or mod out of `previous`."""
+    """Tag an image as the latest.
+
+    Editing the entrypoint never pushes the image of an earlier lock, base or mod out of `previous`.
+    """
     name, _, new = tag.rpartition(":")
     latest = _fingerprint(f"{name}:latest")
     if new == latest:
@@ -114,7 +120,10 @@ def use(image: str) -> str:
 
 
 def roll_back(name: str, lock_digest: str) -> str:
-    """While the project's lock has not been built, back is the last image; after that, the one before."""
+    """Choose an earlier image to run.
+
+    That is the last one while the project's lock has not been built, and after that the one before.
+    """
     latest = docker.inspect("image", f"{name}:latest")
     if latest and docker.labels(latest).get(LOCK_LABEL) != lock_digest and not chosen(name):
         return use(f"{name}:latest")

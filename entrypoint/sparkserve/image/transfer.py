@@ -81,7 +81,10 @@ def export_wheels(wheels: Sequence[Path], path: Path) -> None:
 
 
 def export_image(image: str, path: Path) -> list[str]:
-    """The tags that were saved. The engine's costs no space, and spares the other machine a long rebuild."""
+    """Save the image to a file, and return the tags saved.
+
+    The engine's costs no space, and spares the other machine a long rebuild.
+    """
     details = tags.require_image(image)
     names = [tags.lasting_name(image) or image]
     engine = docker.labels(details).get(tags.ENGINE_LABEL)

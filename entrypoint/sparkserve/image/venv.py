@@ -27,7 +27,7 @@ def _choose_python() -> tuple[str, Target]:
 
 
 def _install(venv: Path, python: str, machine: str, lock_file: Path) -> bool:
-    """Whether the lock has vLLM."""
+    """Install the lock's wheels, and return whether vLLM is among them."""
     from sparkserve.lock.indexes import PipSettings, Sources, pip_settings
     from sparkserve.lock.lockfile import load_lock
     from sparkserve.lock.uv import run_uv
@@ -65,7 +65,10 @@ def _install(venv: Path, python: str, machine: str, lock_file: Path) -> bool:
 
 
 def _import_server(venv: Path) -> None:
-    """Importing compiles just the modules that a start needs, and proves that they load on this host."""
+    """Import vLLM's server once.
+
+    Importing compiles just the modules that a start needs, and proves that they load on this host.
+    """
     say("Compiling vLLM's modules...")
     environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     done = subprocess.run(
@@ -81,7 +84,10 @@ def _import_server(venv: Path) -> None:
 
 
 def ensure_engine_venv(lock: Path | None = None) -> Path:
-    """The venv's folder. Its build info is written last, so an interrupted one is made again."""
+    """Make the venv if need be, and return its folder.
+
+    Its build info is written last, so an interrupted one is made again.
+    """
     lock = lock or project_root() / "wheels.lock"
     python, target = _choose_python()
     name = f"{lock_digest(lock)[:12]}-{target}"

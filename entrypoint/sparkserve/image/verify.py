@@ -69,7 +69,10 @@ class Verdict:
 
 
 def _parse(lines: Iterable[bytes]) -> Inventory:
-    """Several inventories may follow one another; the first one's system packages count."""
+    """Read an image's inventory.
+
+    Several inventories may follow one another; the first one's system packages count.
+    """
     files, headers = {}, []
     for line in lines:
         try:
@@ -107,7 +110,10 @@ def _wheel_hashes(archive: zipfile.ZipFile, site: str) -> Iterator[tuple[str, st
 
 
 class _WheelComparison:
-    """Where several wheels own a path, any of their copies is right; the build's record knows which won."""
+    """Compares installed files with the locked wheels.
+
+    Where several wheels own a path, any of their copies is right; the build's record knows which won.
+    """
 
     def __init__(self, found: Mapping[str, str], site: str) -> None:
         self._found, self._site = found, site
@@ -116,7 +122,10 @@ class _WheelComparison:
         self.owners: dict[str, str] = {}
 
     def add(self, pin: Pin, wheel: Path) -> bool:
-        """False if the file is not the locked wheel. That is checked only if it disagrees with the image."""
+        """Compare one wheel's files.
+
+        Returns False if it is not the locked wheel, which is checked only if it disagrees with the image.
+        """
         try:
             with zipfile.ZipFile(wheel) as archive:
                 rows = list(_wheel_hashes(archive, self._site))
@@ -135,7 +144,10 @@ class _WheelComparison:
         return True
 
     def kinds(self, recorded: Mapping[str, str], complete: bool) -> dict[str, str]:
-        """With wheels missing, a path that the build recorded so may belong to one of those."""
+        """Say of each differing path whether it is changed or lost.
+
+        With wheels missing, a path that the build recorded so may belong to one of those.
+        """
         paths = self._unmatched - self._matched
         doubtful = (path for path in paths if complete or path not in recorded)
         return {path: "changed" if path in self._found else "lost" for path in doubtful}
@@ -177,7 +189,10 @@ def _staleness(recorded: Inventory, image_lock: Path, lock: Path) -> Iterator[Fi
 
 
 def verify(name: str, lock: Path | None, wheelhouse: Path) -> Verdict:
-    """With `lock`, the image must also have been built from that lock and from the project's mods."""
+    """Compare an image or container with what its build recorded.
+
+    With `lock`, the image must also have been built from that lock and from the project's mods.
+    """
     subject = docker.find_subject(name)
     image = replace(subject, container=None)
     with output_of(

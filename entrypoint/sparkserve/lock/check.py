@@ -29,7 +29,7 @@ Wheels = Mapping[Pin, Contents]
 
 
 def allowed_clashes(lock: Path) -> set[str]:
-    """From the list beside the lock, or else the project's."""
+    """Return the allowed clashes, from the list beside the lock or else the project's."""
     beside = lock.with_name(CLASHES_NAME)
     path = beside if beside.exists() else project_root() / CLASHES_NAME
     fix = 'Write format = 1, then for each path [[clash]] with path = "..." and reason = "...".'
@@ -48,7 +48,10 @@ def allowed_clashes(lock: Path) -> set[str]:
 
 
 def _locked(pin: Pin, wheels: Sequence[Wheel], targets: Sequence[Target]) -> dict[str, Wheel]:
-    """By name, the wheels with one of the pin's hashes. Where an index states no hash, the name must do."""
+    """Return, by name, the wheels with one of the pin's hashes.
+
+    Where an index states no hash, the name must do.
+    """
     useful = {name for target in targets for name in target.fitting(wheel.name for wheel in wheels)}
     found: dict[str, Wheel] = {}
     for wheel in wheels:
@@ -170,7 +173,10 @@ def _clashes(wheels: Wheels, allowed: Collection[str]) -> Iterator[Finding]:
 
 
 def check_lock(lock: Lock, sources: Sources, allowed: Collection[str]) -> list[Finding]:
-    """A finding that holds for only some of the lock's targets names them."""
+    """Check that the lock installs cleanly on each target.
+
+    A finding that holds for only some of the lock's targets names them.
+    """
     pins = {target: lock.pins_for(target) for target in lock.targets}
 
     def read(pin: Pin) -> dict[Target, Contents | Finding]:

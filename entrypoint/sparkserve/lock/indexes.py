@@ -138,7 +138,7 @@ def _listed_wheels(response: requests.Response) -> list[Wheel]:
 
 
 class Sources:
-    """Safe to share between threads."""
+    """Finds wheels in the user's indexes and folders. Safe to share between threads."""
 
     def __init__(self, settings: PipSettings) -> None:
         self.settings = settings
@@ -167,7 +167,10 @@ class Sources:
         return session
 
     def _credentials(self, url: str) -> tuple[str, str] | None:
-        """An index's password also opens the files on the same host, and no others."""
+        """Return the login for a URL.
+
+        An index's password also opens the files on the same host, and no others.
+        """
         wanted = urlsplit(url)
         for source in map(urlsplit, (*self.settings.indexes, *self.settings.find_links)):
             same = (source.scheme, source.hostname, source.port) == (
@@ -180,7 +183,7 @@ class Sources:
         return None
 
     def get(self, url: str, headers: dict[str, str]) -> requests.Response:
-        """A streamed response of any status."""
+        """Request a URL, and return the streamed response whatever its status."""
         settings, parts = self.settings, urlsplit(url)
         host = parts.netloc.rpartition("@")[2]
         if host in self._unreachable:

@@ -69,7 +69,7 @@ def _tag_ranks(target: Target) -> dict[Tag, int]:
 
 
 def target_for(machine: str, python: str) -> Target:
-    """`machine` may be Docker's name for it."""
+    """Return the lock's target for a machine and a Python version. `machine` may be Docker's name for it."""
     target = Target(_MACHINES.get(machine, machine), python)
     if target not in TARGETS:
         raise refuse(
@@ -81,7 +81,10 @@ def target_for(machine: str, python: str) -> Target:
 
 
 def default_targets(covered: Sequence[Target]) -> list[Target]:
-    """This machine's. A Spark's own Python is the image's, as a Debian host's is that of its local base."""
+    """Return the target of this machine.
+
+    A Spark's own Python is the image's, as a Debian host's is that of its local base.
+    """
     if len(covered) == 1:
         return list(covered)
     running = running_target()
@@ -89,5 +92,5 @@ def default_targets(covered: Sequence[Target]) -> list[Target]:
 
 
 def running_target() -> Target:
-    """This interpreter, whether or not the lock covers it."""
+    """Return this interpreter's target, whether or not the lock covers it."""
     return Target(platform.machine(), f"{sys.version_info.major}.{sys.version_info.minor}")

@@ -135,7 +135,7 @@ def resolve_pins(
     upgrade: Collection[str] = (),
     upgrade_all: bool = False,
 ) -> list[Pin]:
-    """Pins for every target. Versions stay as in `old` unless the input or the caller moves them."""
+    """Resolve pins for every target. Versions stay as in `old` unless the input or the caller moves them."""
     wanted = read_text(input_file)
     kept = _kept_pins(old, upgrade, upgrade_all)
     releases: dict[tuple[str, str], list[Target]] = defaultdict(list)
@@ -171,7 +171,7 @@ def changes(old: Sequence[Pin], new: Sequence[Pin]) -> list[Change]:
 def update_lock(
     path: Path, input_file: Path, sources: Sources, upgrade: Collection[str], upgrade_all: bool, dry_run: bool
 ) -> tuple[list[Change], list[Finding]]:
-    """A new lock is written only if it passes `lock check`."""
+    """Resolve the input into a lock. A new lock is written only if it passes `lock check`."""
     old = parse_lock(path)[0] if path.exists() else None
     pins = resolve_pins(input_file, old, sources, upgrade, upgrade_all)
     say("Checking the result...")

@@ -12,7 +12,7 @@ from sparkserve.lock.indexes import PipSettings, local_path
 
 
 def _environment(settings: PipSettings) -> dict[str, str]:
-    """Variables, not options, because an index's URL may hold a password."""
+    """Hand pip's settings to uv as variables, not options, because an index's URL may hold a password."""
     links = [link for link in settings.find_links if (path := local_path(link)) is None or path.exists()]
     chosen = {
         "UV_DEFAULT_INDEX": "".join(settings.indexes[:1]),

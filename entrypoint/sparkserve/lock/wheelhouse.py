@@ -34,7 +34,7 @@ def default_wheelhouse() -> Path:
 
 
 def locked_wheels(pin: Pin, target: Target, wheels: Sequence[Wheel]) -> list[Wheel]:
-    """Those that fit the target and whose hash is the lock's, or is not known yet. Best first."""
+    """Return, best first, the wheels that fit the target and whose hash is the lock's or is not known yet."""
     order = target.fitting({wheel.name for wheel in wheels})
     possible = [wheel for wheel in wheels if wheel.name in order and wheel.sha256 in (None, *pin.hashes)]
     return sorted(possible, key=lambda wheel: order.index(wheel.name))

@@ -56,7 +56,7 @@ class Settings:
         ]
 
     def within(self, context: int | None) -> "Settings":
-        """With the prompt sizes settled, or a refusal before any time is spent."""
+        """Return the settings with their prompt sizes settled, or refuse before any time is spent."""
         rest = max(self.depths) + self.output_tokens
         preferred = self.preferred_prompt_tokens
         fitting = [size for size in preferred if context is None or size + rest <= context]
@@ -104,7 +104,7 @@ class _Session:
         return {"messages": user(text), "stream": True, "stream_options": options, **body}
 
     async def _trial(self, text: str) -> Reply:
-        """Tried up to three times: one stray failure is no reason to measure nothing."""
+        """Send a trial request, up to three times: one stray failure is no reason to measure nothing."""
         for _ in range(3):
             reply = await self.client.chat(self._body(text, 1, nonce()))
             if (not reply.error and reply.prompt_tokens) or reply.lost or 400 <= (reply.status or 0) < 500:
@@ -164,7 +164,7 @@ class _Session:
         return Batch(replies, tokens, (await read_counters(self.client)).since(before), load)
 
     async def _run(self, tally: Tally, run: int) -> None:
-        """Runs are numbered from 1, warm-ups from 0 down."""
+        """Do one run of a case. Runs are numbered from 1, warm-ups from 0 down."""
         case, settings = tally.case, self.settings
         label = f"{case}: " + (f"run {run} of {settings.runs}" if run > 0 else "warm-up")
         requests = [await self._request(case, f"{case} {run} {stream}") for stream in range(case.concurrency)]
@@ -193,7 +193,7 @@ class _Session:
             _stop_if_lost(warm)
 
     async def measure(self, case: Case, results: list[Result]) -> None:
-        """Adds the result to `results`, even if the case is left half done."""
+        """Measure one case and add it to `results`, even if it is left half done."""
         tally = Tally(case, self.settings.output_tokens, self.template_tokens)
         try:
             for run in range(1 - self.settings.warmup, self.settings.runs + 1):
@@ -231,7 +231,7 @@ def _stop_if_lost(batch: Batch) -> None:
 
 
 def _record_errors(tally: Tally, run: int, phase: Phase, batch: Batch) -> bool:
-    """For a batch that is not measured. Returns whether every request came through."""
+    """Record the errors of a batch that is not measured, and return whether every request came through."""
     errors = [reply.error for reply in batch.replies if reply.error]
     for reason in errors:
         tally.add_problem(max(run, 0), phase, Problem("failed", reason))
@@ -263,5 +263,8 @@ async def _bench(target: Target, settings: Settings, progress: Progress) -> Benc
 
 
 def bench(target: Target, settings: Settings, progress: Progress | None = None) -> Benchmark:
-    """What was measured before Ctrl-C or a dead server is kept, beside a finding that says so."""
+    """Measure the server's speed.
+
+    What was measured before Ctrl-C or a dead server is kept, beside a finding that says so.
+    """
     return asyncio.run(_bench(target, settings, progress or Progress()))

@@ -47,7 +47,7 @@ class Examiner:
     lost: bool = False
 
     def claims(self, capability: str) -> bool:
-        """Somebody said that the model can do this, so a server that lacks it is at fault."""
+        """Whether somebody said that the model can do this, so that a server that lacks it is at fault."""
         return capability in (self.client.target.capabilities or ())
 
     def quote(self, text: str) -> str:
@@ -62,7 +62,10 @@ class Examiner:
         refused: Callable[[str], Exception] | None = None,
         **fields: Any,
     ) -> Reply:
-        """`tokens` is for the answer. A model that reasons first gets more, as far as `room` allows."""
+        """Send one chat request.
+
+        `tokens` is for the answer. A model that reasons first gets more, as far as `room` allows.
+        """
         messages = user(question) if isinstance(question, str) else question
         if room is None:
             room = (self.client.context_tokens or 2 * THINKING_TOKENS) // 2

@@ -40,7 +40,7 @@ def literal(value: object) -> str:
 
 
 def escape(text: str) -> str:
-    """A sentence that may quote somebody else's text."""
+    """Escape the markup in a sentence that may quote somebody else's text."""
     return re.sub(r"[\\`*\[\]<>&]|(?<!\w)_", r"\\\g<0>", excerpt(text, _LONGEST_TEXT))
 
 

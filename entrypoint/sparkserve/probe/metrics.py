@@ -22,7 +22,7 @@ _COUNTERS = {
 
 @dataclass(frozen=True)
 class Counters:
-    """Each is None where the server does not publish it."""
+    """The counters of a server's `/metrics`. Each is None where the server does not publish it."""
 
     cache_queries: float | None = None
     cache_hits: float | None = None
@@ -46,7 +46,7 @@ class Counters:
 
 
 def parse_counters(page: str) -> Counters:
-    """Sums over labels, so that every engine behind the address counts."""
+    """Read the counters, summed over labels so that every engine behind the address counts."""
     wanted = "\n".join(line for line in page.splitlines() if line.startswith(tuple(_COUNTERS)))
     totals: dict[str, float] = {}
     try:

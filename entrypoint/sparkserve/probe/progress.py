@@ -4,16 +4,16 @@ from sparkserve.probe.reply import Reply
 
 
 class Progress:
-    """Tells nobody. The command line overrides it."""
+    """Is told how a probe advances, and shows nothing. The command line overrides it."""
 
     def begin(self, total: int) -> None:
-        """`advance` will be called that many times."""
+        """Announce how many times `advance` will be called."""
 
     def step(self, label: str) -> None:
-        """Something new is under way."""
+        """Announce that something new is under way."""
 
     def watch(self, reply: Reply) -> None:
-        """A request of the current step has left, and `reply` fills as its answer arrives."""
+        """Announce a request of the current step. `reply` fills as its answer arrives."""
 
     def advance(self) -> None:
-        """One more part is done."""
+        """Count one more part as done."""

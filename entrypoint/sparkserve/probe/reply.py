@@ -150,7 +150,7 @@ class Reply:
         return len(content) + len(reasoning)
 
     def close(self, at: float) -> None:
-        """The body has ended. An answer that stops without saying so is an error."""
+        """Take the end of the body. An answer that stops without saying so is an error."""
         if self.streamed:
             self.feed(b"\n\n", at)
             if not (self.finish_reason or self.ended):

@@ -25,7 +25,7 @@ QUICK = Settings(output_tokens=32, runs=2, preferred_prompt_tokens=(256,))
 
 @dataclass(frozen=True)
 class Report:
-    """A part that could not be run is None, and `findings` says why."""
+    """What `sparkserve report` writes. A part that could not be run is None, and `findings` says why."""
 
     doctor: Mapping[str, Any] | None
     smoke: Smoke | None

@@ -47,7 +47,7 @@ class Failure(_Stored):
 
 
 class Result(_Stored):
-    """Medians. A figure that could not be measured is None."""
+    """The medians of one case. A figure that could not be measured is None."""
 
     workload: str
     depth: int
@@ -103,7 +103,7 @@ def _too_deep(value: Any, room: int = MAX_NESTING) -> bool:
 
 
 def parse_json(data: bytes | str) -> Any:
-    """Raises ValueError, also for nesting past the limit."""
+    """Parse JSON of limited depth. Raises ValueError, also for nesting past the limit."""
     try:
         document = json.loads(data)
         if not _too_deep(document):

@@ -31,7 +31,7 @@ class Sizer:
         return sizer
 
     def learn(self, characters: int, tokens: int) -> None:
-        """A prompt with that much filler came to that many tokens."""
+        """Note that a prompt with that much filler came to that many tokens."""
         filler_tokens = tokens - self.bare_tokens
         # Too small a sample, or a server that cuts long prompts, would mislead.
         if filler_tokens >= 50 and 0.5 <= characters / filler_tokens <= 12:

@@ -96,5 +96,8 @@ def smoke(
     progress: Progress | None = None,
     known_models: KnownModels | None = None,
 ) -> Smoke:
-    """Where the target states no capabilities, `known_models` spares a model the checks beyond it."""
+    """Check that the server answers correctly.
+
+    Where the target states no capabilities, `known_models` spares a model the checks beyond it.
+    """
     return asyncio.run(_smoke(target, recall_tokens, progress or Progress(), known_models or {}))

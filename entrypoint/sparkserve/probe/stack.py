@@ -19,7 +19,7 @@ _DEPLOYMENT_KEYS = ("recipe", "image_fingerprint", "model_revision", "arguments"
 
 
 def _output(*argv: str) -> list[str] | None:
-    """None where the program is missing or fails."""
+    """Return a program's output, or None where it is missing or fails."""
     if not shutil.which(argv[0]):
         return None
     try:
@@ -37,7 +37,7 @@ def _output(*argv: str) -> list[str] | None:
 
 
 def _hardware(url: str) -> dict[str, Any]:
-    """This machine. It carries no host name or serial number."""
+    """Describe this machine, without any host name or serial number."""
     processors = [line.partition(":")[2].strip() for line in _output("lscpu") or () if "Model name:" in line]
     return {
         "role": "server and client" if is_loopback(url) else "client",
@@ -59,7 +59,10 @@ def _hide_key(client: Client, value: Any) -> Any:
 
 
 async def describe(client: Client, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What is not known is None. The address is left out, because results are made to be posted."""
+    """Describe the hardware and software that were measured.
+
+    What is not known is None. The address is left out, because results are made to be posted.
+    """
     target = client.target
     stack = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -83,7 +86,10 @@ async def describe(client: Client, settings: Mapping[str, Any]) -> dict[str, Any
 
 
 def flatten(stack: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """One entry a fact, under a dotted name. Each of the server's flags is a fact of its own."""
+    """Return one entry for each fact, under a dotted name.
+
+    Each of the server's flags is a fact of its own.
+    """
     flat: dict[str, Any] = {}
     for name, value in stack.items():
         if name == "arguments" and isinstance(value, list):

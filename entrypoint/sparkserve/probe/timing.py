@@ -25,7 +25,7 @@ class Timing:
 
     @property
     def decode_tok_s(self) -> float | None:
-        """None where the whole answer came at once."""
+        """Return the tokens decoded a second, or None where the whole answer came at once."""
         seconds = self.last_at - self.first_at
         return self.decoded_tokens / seconds if self.decoded_tokens and seconds >= _MIN_DECODE_S else None
 
@@ -37,7 +37,10 @@ class Problem:
 
 
 def _tokens_at_first_sight(reply: Reply, total: int) -> int:
-    """Tokens in the first read were made before the decode clock started, so they must not count."""
+    """Count the tokens in the first read.
+
+    They were made before the decode clock started, so rates leave them out.
+    """
     first = [chunk for chunk in reply.chunks if chunk.at == reply.chunks[0].at]
     counted = first[-1].tokens_so_far
     if counted and counted < total:
@@ -88,13 +91,16 @@ class Batch:
 
     @property
     def shared(self) -> bool:
-        """The server wrote tokens for somebody else meanwhile."""
+        """Whether the server wrote tokens for somebody else meanwhile."""
         ours = sum(reply.completion_tokens or 0 for reply in self.replies)
         return self.whole and (self.counters.generated_tokens or 0) > ours * 1.05 + len(self.replies)
 
     @property
     def cached_tokens(self) -> float | None:
-        """From `usage` where it says, and otherwise from the counters if they are about this batch alone."""
+        """Count the cached prompt tokens.
+
+        From `usage` where it says, and otherwise from the counters if they are about this batch alone.
+        """
         reported = [reply.cached_tokens for reply in self.replies if reply.cached_tokens is not None]
         if reported:
             return sum(reported)
@@ -112,7 +118,10 @@ Figures = Iterator[tuple[str, float | None]]
 
 
 def cold_figures(batch: Batch, context_tokens: float) -> Figures:
-    """`context_tokens` of each prompt were loaded beforehand."""
+    """Return the figures of a batch of new prompts.
+
+    `context_tokens` of each prompt were loaded beforehand.
+    """
     timings = batch.timings()
     # A cache holds whole blocks, so the end of the context is read again and belongs in the prefill rate.
     spared = context_tokens

@@ -110,7 +110,7 @@ async def tool_restraint(examiner: Examiner) -> str:
 
 
 async def tool_leak(examiner: Examiner) -> str:
-    """Looks over the answers to the other checks."""
+    """Look for leaked tool-call markup in the answers to the other checks."""
     for reply in examiner.replies:
         if markup := tool_markup(reply.content):
             raise Failed(f"`content` holds {examiner.quote(markup)}", _PARSER)

@@ -95,7 +95,10 @@ WORKLOADS = tuple(_WORKLOADS)
 
 
 def filler(workload: str, seed: str, characters: int) -> str:
-    """At most that many characters, ending on a whole word. A longer text begins with the shorter one."""
+    """Return filler text of at most that many characters, ending on a whole word.
+
+    A longer text begins with the shorter one.
+    """
     rng, piece = Random(seed), _WORKLOADS[workload].piece
     pieces, size = [], 0
     while size <= characters:
@@ -105,7 +108,10 @@ def filler(workload: str, seed: str, characters: int) -> str:
 
 
 def nonce() -> str:
-    """Never seeded: a second benchmark must not find the first one's prompts in the cache."""
+    """Return a random text.
+
+    It is never seeded: a second benchmark must not find the first one's prompts in the cache.
+    """
     return secrets.token_hex(4)
 
 

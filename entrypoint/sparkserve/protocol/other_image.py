@@ -48,7 +48,10 @@ def _check(status: int) -> None:
 
 
 def engine_variables(recipe: Recipe, env: Mapping[str, str]) -> dict[str, str]:
-    """The image's vLLM sees our code only to load the key check or a mod, and never our libraries."""
+    """Return the variables to add for another image's vLLM.
+
+    The image's vLLM sees our code only to load the key check or a mod, and never our libraries.
+    """
     added = {name: value for name, value in _COMPILE_LIMITS.items() if name not in env}
     ours = [LAYER / "entrypoint"] if recipe.mods or env.get("VLLM_API_KEY") else []
     if recipe.mods:

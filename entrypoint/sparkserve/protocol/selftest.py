@@ -37,7 +37,10 @@ class Check(BaseModel):
 
 
 class SelftestResult(BaseModel):
-    """What a failed step would have given is left unset, and `findings` says why."""
+    """The outcome of one self-test.
+
+    What a failed step would have given is left unset, and `findings` says why.
+    """
 
     format: Literal[1] = 1
     recipe: str

@@ -39,7 +39,10 @@ PHASES = {
 
 @dataclass
 class State:
-    """Moments are seconds since the epoch. `times` and `last_times` give the seconds spent in each phase."""
+    """What the supervisor knows of its server.
+
+    Moments are seconds since the epoch. `times` and `last_times` give the seconds spent in each phase.
+    """
 
     recipe: str
     launch_id: str = ""

@@ -17,12 +17,15 @@ RUN = Path("/run/sparkserve")
 
 
 def in_our_container() -> bool:
-    """compose.yaml sets the variable. Native mode and a bare `docker run` keep their own user and folders."""
+    """Whether this is the container of compose.yaml.
+
+    Native mode and a bare `docker run` keep their own user and folders.
+    """
     return USER_VARIABLE in os.environ
 
 
 def become_user() -> Path:
-    """Returns the user's folder on the compile cache's volume."""
+    """Switch to the calling user, and return their folder on the compile cache's volume."""
     uid, gid = _wanted(os.environ[USER_VARIABLE]) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
     own = COMPILE_CACHE / str(uid)
     own.mkdir(exist_ok=True)

@@ -112,7 +112,7 @@ class RepoCache:
         link.symlink_to(os.path.relpath(self.blob(entry), link.parent))
 
     def locked(self, report: Say) -> AbstractContextManager[None]:
-        """One download of a repository at a time."""
+        """Lock the repository, so that it has one download at a time."""
         waiting = f"Waiting for another download of {self.repo} to finish."
         return holding(self.records / "lock", lambda: report(waiting))
 
@@ -129,7 +129,10 @@ class RepoCache:
         return None
 
     def _inferred_manifest(self, commit: str) -> Manifest | None:
-        """A link's target is named after the file's hash, so a snapshot describes itself."""
+        """Work out the manifest from the snapshot's files.
+
+        A link's target is named after the file's hash, so a snapshot describes itself.
+        """
         folder = self.snapshot(commit)
         files = {
             str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if not path.is_dir()

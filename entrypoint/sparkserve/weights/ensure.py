@@ -198,7 +198,10 @@ def _unverifiable(manifest: Manifest) -> list[Finding]:
 
 @contextmanager
 def _recording(cache: RepoCache, findings: list[Finding]) -> Iterator[None]:
-    """Weights that are whole can be served even where nothing can be written."""
+    """Turn a failure to write our records into a warning.
+
+    Weights that are whole can be served even where nothing can be written.
+    """
     try:
         yield
     except OSError as problem:

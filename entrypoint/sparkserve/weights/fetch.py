@@ -91,7 +91,7 @@ def _is_good(entry: FileEntry, file: Path) -> bool:
 
 
 def _keep_edit(cache: RepoCache, commit: str, entry: FileEntry, report: Say) -> None:
-    """A changed configuration or template may be someone's work, so a repair keeps a copy of it."""
+    """Keep a copy of a changed configuration or template before a repair, since it may be someone's work."""
     file = cache.snapshot(commit) / entry.path
     if not is_weight(entry.path) and 0 < _size(file) <= _EDITABLE_BYTES and not _is_good(entry, file):
         kept = cache.records / "replaced" / time.strftime("%Y%m%d-%H%M%S") / entry.path

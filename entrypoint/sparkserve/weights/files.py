@@ -51,12 +51,18 @@ def has_tokenizer(paths: Collection[str]) -> bool:
 
 
 def matches(path: str, patterns: Iterable[str]) -> bool:
-    """As in huggingface_hub, `*` also matches slashes and `folder/` means all that is in it."""
+    """Whether any pattern matches the path.
+
+    As in huggingface_hub, `*` also matches slashes and `folder/` means all that is in it.
+    """
     return any(fnmatchcase(path, f"{pattern}*" if pattern.endswith("/") else pattern) for pattern in patterns)
 
 
 def redundant_patterns(paths: Iterable[str]) -> tuple[str, ...]:
-    """Copies of the weights for other runtimes, which vLLM ignores where it finds safetensors files."""
+    """Return patterns for the copies of the weights for other runtimes.
+
+    vLLM ignores those where it finds safetensors files.
+    """
     has_safetensors = any("/" not in path and path.endswith(".safetensors") for path in paths)
     return _OTHER_RUNTIMES if has_safetensors else ()
 

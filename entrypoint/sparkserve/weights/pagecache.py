@@ -8,7 +8,10 @@ from pathlib import Path
 
 
 def release_file(descriptor: int, start: int = 0, length: int = 0) -> None:
-    """Needs no privileges. Pages that some process has mapped stay where they are."""
+    """Drop a file from the page cache.
+
+    Needs no privileges. Pages that some process has mapped stay where they are.
+    """
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_DONTNEED)
 

@@ -41,7 +41,7 @@ def check_checkpoint(
     budget: int | None = None,
     mods: Iterable[Mod] = (),
 ) -> list[Finding]:
-    """Reads headers only.
+    """Find what would keep vLLM from loading the checkpoint. Of the weights it reads headers only.
 
     `quantizations` are the methods that the engine and its mods know, and `quantization` is the value of
     `--quantization`. `budget` is the memory, in bytes over all nodes, that vLLM may use, plus whatever a

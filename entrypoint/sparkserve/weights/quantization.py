@@ -33,7 +33,10 @@ def check_quantization(
     requested: str | None,
     overrides: Mapping[str, Any],
 ) -> list[Finding]:
-    """`known` is None for a vLLM other than ours, whose rules may differ: then there are only warnings."""
+    """Check the checkpoint's quantization against what vLLM knows.
+
+    `known` is None for a vLLM other than ours, whose rules may differ: then there are only warnings.
+    """
     declared = _declared(folder, config)
     effective = _overridden(declared, overrides)
     # A mod's method may claim any checkpoint. Its own check decides.
@@ -97,7 +100,10 @@ def _declared(folder: Path, config: Mapping[str, Any]) -> object:
 
 
 def _overridden(declared: object, overrides: Mapping[str, Any]) -> object:
-    """An override replaces the top-level section whole, but is merged into one under `text_config`."""
+    """Apply `--hf-overrides` to the quantization settings.
+
+    An override replaces the top-level section whole, but is merged into one under `text_config`.
+    """
     if _KEY in overrides:
         return overrides[_KEY]
     if nested := _section(_section(overrides, "text_config"), _KEY):

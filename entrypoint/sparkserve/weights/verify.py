@@ -22,7 +22,10 @@ class Survey:
 
 
 def stamp(entry: FileEntry, file: Path) -> str:
-    """Changes with every write to the file: unlike the modification time, the change time cannot be set."""
+    """Return a text that changes with every write to the file.
+
+    Unlike the modification time, the change time cannot be set.
+    """
     status = file.stat()
     return f"{entry.digest} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 

@@ -2,7 +2,7 @@
 
 
 class UnsupportedOnCpu(NotImplementedError):
-    """The message names the feature and the way out."""
+    """A feature that the CPU engine lacks was asked for. The message names the feature and the way out."""
 
 
 def unsupported(feature: str, fix: str = "Serve this model on a GPU.") -> UnsupportedOnCpu:

@@ -18,12 +18,12 @@ os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
-        """No architecture that vLLM has kernels for, so that it takes its generic paths on every CPU."""
+        """Report no architecture that vLLM has kernels for, so that it takes its generic paths."""
         return CpuArchEnum.OTHER
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel holds CUDA kernels only."""
+        """Import nothing: the wheel holds CUDA kernels only."""
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -24,7 +24,7 @@ _MAX_LISTED = 8
 
 
 class Audit:
-    """Is shown each tensor once, and knows afterwards what was wrong, missing or left over."""
+    """Checks a checkpoint's tensors one by one, and knows afterwards what was wrong, missing or left over."""
 
     def __init__(self, form: Format, table: Mapping[str, Expected]) -> None:
         self._form = form

@@ -48,7 +48,10 @@ class Dimensions:
 
 
 def read_dimensions(config: Mapping[str, Any]) -> Dimensions:
-    """Accepts DeepSeek's own keys and those that Transformers turns them into."""
+    """Read the model's sizes from its configuration.
+
+    Accepts DeepSeek's own keys and those that Transformers turns them into.
+    """
     if config.get("model_type") != "deepseek_v4":
         raise ConfigError(f"config.json has model_type {config.get('model_type')!r}, expected 'deepseek_v4'")
     if config.get("vision_n_layers"):

@@ -25,7 +25,10 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
         self._packed = packed
 
     def is_unused_checkpoint_weight(self, name: str) -> bool:
-        """Lets vLLM skip the shards that hold only the drafter."""
+        """Whether this model leaves the tensor unread.
+
+        Lets vLLM skip the shards that hold only the drafter.
+        """
         return name.startswith(DRAFTER_PREFIX)
 
     def load_weights(self, weights: Weights) -> set[str]:
@@ -37,14 +40,17 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
 
 
 class DSparkDeepseekV4ForCausalLM(stock.DSparkDeepseekV4ForCausalLM):
-    """The stock class skips expert names that it does not know, and then drafts with unset experts."""
+    """The drafter, with its packed experts loaded strictly.
+
+    The stock class skips expert names that it does not know, and then drafts with unset experts.
+    """
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._packed = _packed_config(vllm_config)
 
     def is_unused_checkpoint_weight(self, name: str) -> bool:
-        """Saves a second pass over the target's shards."""
+        """Whether this model leaves the tensor unread. Saves a second pass over the target's shards."""
         return not name.startswith(DRAFTER_PREFIX)
 
     def load_weights(self, weights: Weights) -> set[str]:
@@ -101,7 +107,10 @@ def _unsupported_options(form: Format, config: VllmConfig) -> list[str]:
 
 
 def _unusable_files(config: VllmConfig) -> list[str]:
-    """safetensors would not name a damaged shard, and the drafter would be missed only after the target."""
+    """Check the checkpoint's files before the load.
+
+    safetensors would not name a damaged shard, and the drafter would be missed only after the target.
+    """
     folder = Path(config.model_config.model)
     if not folder.is_dir():  # Offline, it always is.
         return []

@@ -25,7 +25,10 @@ _PIECE_BYTES = 16 << 20
 
 
 def off_the_file(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in ordinary memory. A GB10 is reported to read mapped files at 0.1 GB/s, or to hang on them."""
+    """Copy a tensor into ordinary memory.
+
+    A GB10 is reported to read mapped files at 0.1 GB/s, or to hang on them.
+    """
     return tensor.clone(memory_format=torch.contiguous_format) if tensor.is_cpu else tensor
 
 
@@ -140,7 +143,10 @@ class PackedExpertsConfig(DeepseekV4FP8Config):
 
     @classmethod
     def override_quantization_method(cls, *args: Any, **kwargs: Any) -> None:
-        """vLLM asks this about every checkpoint, and the parent would claim DeepSeek's own."""
+        """Claim no checkpoint.
+
+        vLLM asks this about every checkpoint, and the parent would claim DeepSeek's own.
+        """
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:

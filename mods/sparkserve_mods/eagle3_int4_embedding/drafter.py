@@ -23,7 +23,7 @@ class QuantizedEmbeddingEagle3(Eagle3LlamaForCausalLM):
         )
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """A drafter brings a whole embedding, or none and borrows the target's.
+        """Load the drafter's weights. It brings a whole embedding, or none and borrows the target's.
 
         With part of one it would run, and the only sign would be that few drafts are accepted.
         """

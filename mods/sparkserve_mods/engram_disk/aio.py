@@ -60,7 +60,7 @@ class ReadQueue:
     def read(
         self, descriptors: NDArray[np.int64], offsets: NDArray[np.int64], lengths: NDArray[np.int64]
     ) -> NDArray[np.int64]:
-        """Returns, for each read, the bytes that it got or its negated `errno`."""
+        """Do the reads, and return for each the bytes that it got or its negated `errno`."""
         count = len(offsets)
         requests = self._requests[:count]
         requests["descriptor"], requests["offset"], requests["length"] = descriptors, offsets, lengths
@@ -94,5 +94,8 @@ def _call(name: str, *arguments: int) -> int:
 
 
 def _destroy(context: int, buffers: NDArray[np.uint8]) -> None:
-    """Takes `buffers` to keep them alive until the kernel has stopped writing to them."""
+    """Destroy the queue.
+
+    It takes `buffers` to keep them alive until the kernel has stopped writing to them.
+    """
     _call("io_destroy", context)

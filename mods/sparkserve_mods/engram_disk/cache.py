@@ -12,7 +12,10 @@ _EMPTY = -1
 
 
 class RowCache:
-    """Set-associative, dropping the least recently used row of a set. Keys are hashes, so they spread."""
+    """Keeps recently used rows in memory.
+
+    Set-associative, dropping the least recently used row of a set. Keys are hashes, so they spread.
+    """
 
     def __init__(self, size: int, width: int) -> None:
         self._sets = size // (_WAYS * (width + _BOOKKEEPING_BYTES))

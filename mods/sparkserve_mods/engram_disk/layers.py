@@ -43,7 +43,10 @@ class StagedTable(ParallelEngramEmbedding):
             parameter.data.view(torch.uint8).zero_()
 
     def _weight_loader(self, parameter: torch.nn.Parameter, tensor: torch.Tensor) -> None:
-        """The loader offers a mapping of the whole table. Left untouched, none of it is read."""
+        """Check the offered table's shape, and load nothing.
+
+        The loader offers a mapping of the whole table. Left untouched, none of it is read.
+        """
         if tensor.shape != (self.rows_on_disk, parameter.shape[1]):
             raise EngramDiskError(
                 f"vLLM's loader offered a tensor of shape {list(tensor.shape)} for layer {self.layer_id}, "
@@ -87,7 +90,10 @@ class Stager:
         logger.info("engram-disk: the row cache holds %.2f GiB", self._store.memory / 2**30)
 
     def stage(self, hashes: torch.Tensor) -> None:
-        """`hashes` is `[token, layer, head]`. Waits for the GPU, so it cannot run inside a graph."""
+        """Fill the tables with the rows of this step.
+
+        `hashes` is `[token, layer, head]`. Waits for the GPU, so it cannot run inside a graph.
+        """
         with gpu_sync_allowed():
             ids = hashes.cpu().numpy()[:, :, self._tables[0].heads]
             values, scales = self._store.fetch(ids.swapaxes(0, 1).reshape(len(self._tables), -1))

@@ -24,7 +24,10 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 class StagingModelState(DeepseekV41ModelState):
-    """The runner calls `prepare_inputs` before every forward pass and every replay of a graph."""
+    """Stages the tables' rows for each step.
+
+    The runner calls `prepare_inputs` before every forward pass and every replay of a graph.
+    """
 
     def prepare_inputs(
         self, input_batch: InputBatch, req_states: RequestState
@@ -78,7 +81,10 @@ class DiskEngramDeepseekV41(DeepseekV41ForCausalLM):
 
 @contextmanager
 def _building_disk_engrams() -> Iterator[None]:
-    """vLLM's decoder layer names the Engram class directly, and that class allocates its table at once."""
+    """Have vLLM build our Engram class in place of its own.
+
+    vLLM's decoder layer names the Engram class directly, and that class allocates its table at once.
+    """
     original, stock.Engram = stock.Engram, DiskEngram
     try:
         yield

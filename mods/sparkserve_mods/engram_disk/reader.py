@@ -21,7 +21,10 @@ _SPAN = 1 << 20
 
 
 class DirectReader:
-    """On a Spark the page cache competes with the GPU for memory, so files are opened with `O_DIRECT`."""
+    """Reads files past the page cache.
+
+    On a Spark the page cache competes with the GPU for memory, so files are opened with `O_DIRECT`.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._descriptors: dict[Path, int] = {}

@@ -28,7 +28,7 @@ class Share:
 
 
 def configured_cache_size() -> int:
-    """In bytes."""
+    """Return the row cache's configured size, in bytes."""
     text = os.environ.get(_CACHE_VARIABLE, _DEFAULT_CACHE_GIB)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     try:

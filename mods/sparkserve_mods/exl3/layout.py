@@ -22,7 +22,7 @@ def _expert_tensors(prefix: str, layer: int, sizes: Dimensions) -> Entries:
 
 
 def _projection(name: str, shape: tuple[int, int], slot: Slot) -> Entries:
-    """`shape` is inputs, then outputs: the reverse of `nn.Linear`."""
+    """Describe the tensors of one projection. `shape` is inputs, then outputs: the reverse of `nn.Linear`."""
     layer, field, within, axis = slot
     tiles = (shape[0] // _TILE, shape[1] // _TILE, _TILE * _BITS)
     yield f"{name}.trellis", Expected(tiles, ("I16",), Slot(layer, f"{field}_trellis", within, axis))

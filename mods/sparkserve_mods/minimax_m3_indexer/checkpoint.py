@@ -12,7 +12,10 @@ _UNQUANTIZED = ("BF16", "F16", "F32")
 
 
 def problems(folder: Path) -> list[str]:
-    """Every layer with an indexer must have both of its projections, unquantized."""
+    """List what would keep the mod from serving this checkpoint.
+
+    Every layer with an indexer must have both of its projections, unquantized.
+    """
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for name, tensor in read_tensors(folder).items():
         if (match := _INDEXER_TENSOR.fullmatch(name)) and "mtp." not in name:

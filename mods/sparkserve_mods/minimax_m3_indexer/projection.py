@@ -102,7 +102,10 @@ class SplitIndexerLinear(MinimaxM3QKVParallelLinearWithIndexer):
         self._unloaded.discard(shard)
 
     def process_weights_after_loading(self) -> None:
-        """vLLM does not look for missing weights in a quantized model."""
+        """Check that the indexer's weights were loaded.
+
+        vLLM does not look for missing weights in a quantized model.
+        """
         if self._unloaded:
             names = " and ".join(f"{shard}_proj.weight" for shard in sorted(self._unloaded))
             raise IndexerError(

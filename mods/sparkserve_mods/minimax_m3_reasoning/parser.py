@@ -67,14 +67,17 @@ class RecoveringReasoningParser(MiniMaxM3ReasoningParser):
     def get_streaming_fallback_content(
         self, text: str, request: ChatCompletionRequest | ResponsesRequest
     ) -> str | None:
-        """vLLM asks for this when a stream finishes while it is still reasoning."""
+        """Return the content for a stream that finishes while it is still reasoning."""
         block = self._open_block(text) or ""
         if self._cut_short(block, request):
             return None
         return _split_at_tool_call(block)[1] or _answer(block, request) or None
 
     def _visible_segments(self, text: str) -> tuple[str | None, str | None]:
-        """Holds a tool call back while the block is open: if the block closes, it was only a thought."""
+        """Split the text so far into reasoning and content.
+
+        Holds a tool call back while the block is open: if the block closes, it was only a thought.
+        """
         reasoning, content = super()._visible_segments(text)
         if reasoning and content is None and self._open_block(text) is not None:
             thought, call = _split_at_tool_call(reasoning)

@@ -52,7 +52,10 @@ def prepare(experts: Experts, *, top_k: int, max_rows: int, self_test: bool = Tr
 
 @cache
 def _shared_kernels(program: Program, max_rows: int, device: torch.device) -> Kernels:
-    """One for all layers of a shape. It is never freed, because graphs hold its addresses."""
+    """Return the kernels that all layers of a shape share.
+
+    They are never freed, because graphs hold their addresses.
+    """
     from sparkserve_mods.moe.driver import CudaModule  # a CPU-only PyTorch has no CUDA bindings
 
     return Kernels(program, CudaModule(program, device), max_rows, device)

@@ -89,7 +89,10 @@ def _by_column(tensor: torch.Tensor, *step: int) -> torch.Tensor:
 
 
 def _trellis(trellis: torch.Tensor) -> torch.Tensor:
-    """A lane takes quarter j (four words, w) of two tiles (u) that follow each other along the inputs."""
+    """Reorder EXL3 tiles for the kernel.
+
+    A lane takes quarter j (four words, w) of two tiles (u) that follow each other along the inputs.
+    """
     experts, rows, columns, _ = trellis.shape
     words = trellis.view(torch.int32).view(experts, rows // 8, 4, 2, columns // 2, 2, 4, 4)
     return _reorder(words, "ektusbjw", "eskubjtw")
@@ -111,7 +114,10 @@ def _iq2_xxs_codes(qs: torch.Tensor) -> torch.Tensor:
 
 
 def _q2_k_levels(qs: torch.Tensor) -> torch.Tensor:
-    """A step is 32 bytes with lane t's levels at bit 2t of each. Gather each group's (u) into a word."""
+    """Reorder Q2_K levels for the kernel.
+
+    A step is 32 bytes with lane t's levels at bit 2t of each. Gather each group's (u) into a word.
+    """
     even_and_odd = _by_column(qs, 2, 8, 2)
     shifts = torch.arange(0, 8, 2, dtype=torch.uint8, device=qs.device).view(4, 1, 1)
     packed = qs.new_zeros(*even_and_odd.shape[:-2], 4, 2, 2)

@@ -13,7 +13,10 @@ _Q2_K_RMS = 13.8
 
 
 def exl3_experts(count: int, hidden: int, width: int, generator: torch.Generator) -> Exl3Experts:
-    """Unit inputs give gate and up a deviation near 4, so a limit of 10 acts on a few percent of them."""
+    """Make random EXL3 experts.
+
+    Unit inputs give gate and up a deviation near 4, so a limit of 10 acts on a few percent of them.
+    """
     sizes = {
         "w13_suh": 1.0,
         "w13_svh": 4 / (_EXL3_RMS * hidden**0.5),
@@ -28,7 +31,10 @@ def exl3_experts(count: int, hidden: int, width: int, generator: torch.Generator
 
 
 def hybrid_experts(count: int, hidden: int, width: int, generator: torch.Generator) -> HybridExperts:
-    """Scaled like `exl3_experts`. Down's offsets centre its weights, as a quantizer's do."""
+    """Make random hybrid experts, scaled like `exl3_experts`.
+
+    Down's offsets centre its weights, as a quantizer's do.
+    """
     step = 0.125 / (_Q2_K_RMS * width**0.5)
     sizes = {"w13_iq2xxs_d": 4 / (_IQ2_XXS_RMS * hidden**0.5), "w2_q2k_d": step, "w2_q2k_dmin": 1.5 * step}
     return HybridExperts(**_fill(HybridExperts.specs(count, hidden, width), sizes, generator))
@@ -48,7 +54,7 @@ def routing(
 def _fill(
     specs: dict[str, TensorSpec], sizes: dict[str, float], generator: torch.Generator
 ) -> dict[str, torch.Tensor]:
-    """Scales within half of their size in `sizes`, and random bytes in every other tensor."""
+    """Fill the scales within half of their size in `sizes`, and every other tensor with random bytes."""
     tensors = {}
     for name, (shape, dtype) in specs.items():
         tensor = tensors[name] = torch.empty(shape, dtype=dtype, device=generator.device)

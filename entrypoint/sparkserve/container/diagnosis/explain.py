@@ -106,7 +106,10 @@ class Diagnoser:
                 self._causes["exception"] = Cause(finding, recognised=False)
 
     def _read_own(self, line: str) -> None:
-        """The supervisor knows things that vLLM's output does not show, such as why it stopped the engine."""
+        """Read one of the supervisor's own lines.
+
+        The supervisor knows things that vLLM's output does not show, such as why it stopped the engine.
+        """
         if line.startswith("Phase: starting vLLM"):
             self.forget_errors()
             self._verdict = []

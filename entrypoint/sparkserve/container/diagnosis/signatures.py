@@ -27,7 +27,7 @@ class Signature:
     needs: Need | None = None
 
     def match(self, line: str, context: str) -> Finding | None:
-        """`context` is the text just before the line."""
+        """Match the signature against a line. `context` is the text just before the line."""
         if not any(literal in line for literal in self.contains):
             return None
         found = re.search(self.pattern, line)

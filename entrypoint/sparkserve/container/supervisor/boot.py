@@ -59,7 +59,7 @@ _READ_THE_LOG = "`sparkserve logs` shows its last words."
 
 
 def _check_port(job: Job) -> None:
-    """vLLM finds this out only after its imports."""
+    """Refuse a port that is taken, which vLLM finds out only after its imports."""
     try:
         family, _, _, _, address = socket.getaddrinfo(job.bind_address.strip("[]"), job.port)[0]
         socket.create_server(address[:2], family=family).close()

@@ -97,7 +97,7 @@ class Client:
         return None if reply.status == 200 and reply.get("choices") else reply
 
     def counters(self, timeout: float) -> Counters:
-        """All zero under `--disable-log-stats`."""
+        """Read the server's counters. All are zero under `--disable-log-stats`."""
         reply = self.request("/metrics", timeout)
         lines = [line for line in reply.body.splitlines() if line.startswith(_WORK + _REQUESTS)]
         return Counters(

@@ -23,7 +23,10 @@ def _from_rank(rank: int, finding: Finding) -> Finding:
 
 
 def _precedence(failure: Failure) -> tuple[bool, bool, bool]:
-    """Causes come before effects, and a known race before an exit without a word. Ties go to the earliest."""
+    """Rank a failure as the likely root cause.
+
+    Causes come before effects, and a known race before an exit without a word. Ties go to the earliest.
+    """
     return failure.kind != "final", failure.secondary, failure.secondary and failure.kind != "transient"
 
 
@@ -33,7 +36,7 @@ def _gave_up(failure: Failure, why: str) -> Refusal:
 
 
 class Head(Rank):
-    """A single node is a head without workers."""
+    """Supervises rank 0 and directs the workers. A single node is a head without workers."""
 
     def __init__(self, job: Job, journal: Journal, signals: StopSignals) -> None:
         super().__init__(job, journal, signals)
@@ -45,7 +48,7 @@ class Head(Rank):
         self._first_abroad: Failure | None = None
 
     def run(self, preparation: Preparation | None) -> NoReturn:
-        """Ends in `Refusal` or `Stopped`."""
+        """Boot and restart the ranks until `Refusal` or `Stopped` is raised."""
         try:
             if preparation:
                 self._listen(quietly=True)
@@ -65,7 +68,10 @@ class Head(Rank):
             self._link.instruction = instruction
 
     def _listen(self, *, quietly: bool = False) -> None:
-        """After a reboot the head's address can come up later than its container."""
+        """Start listening for the workers, unless that is done.
+
+        After a reboot the head's address can come up later than its container.
+        """
         if self.job.nodes > 1 and not self._link:
             try:
                 self._link = HeadLink(self.job)
@@ -176,7 +182,10 @@ class Head(Rank):
         return Failure((error("peer-lost", message, fix),), "link")
 
     def _hear_workers_out(self) -> list[Failure]:
-        """A rank that dies is often noticed elsewhere before it has said why."""
+        """Wait briefly for the workers' own accounts of a failure.
+
+        A rank that dies is often noticed elsewhere before it has said why.
+        """
         asked = time.monotonic()
 
         def settled() -> bool:

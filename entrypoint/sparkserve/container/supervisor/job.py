@@ -49,7 +49,10 @@ class Job:
 
     @property
     def fingerprint(self) -> str:
-        """Stays the same when Docker restarts the container, and changes when the user starts anew."""
+        """A hash of this start.
+
+        It stays the same when Docker restarts the container, and changes when the user starts anew.
+        """
         return hashlib.sha256(json.dumps([self.launch_id, *self.argv]).encode()).hexdigest()[:16]
 
 

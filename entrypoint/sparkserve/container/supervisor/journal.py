@@ -20,7 +20,10 @@ _DETAIL_INTERVAL = 1.0
 
 
 class Journal:
-    """Safe to call from any thread. Nothing leaves it unredacted, and a full disk never raises."""
+    """Writes the supervisor's state and logs.
+
+    Safe to call from any thread. Nothing leaves it unredacted, and a full disk never raises.
+    """
 
     def __init__(self, folder: Path, state: State, secrets: Iterable[str], log_limit: int) -> None:
         self.state = state
@@ -96,7 +99,7 @@ class Journal:
         state.phase = state.detail = ""
 
     def set_detail(self, detail: str) -> None:
-        """Details come quickly, so `flush` saves them."""
+        """Set the state's detail. Details come quickly, so `flush` saves them."""
         detail = self.redact(detail)[:200]
         with self._lock:
             if detail != self.state.detail:

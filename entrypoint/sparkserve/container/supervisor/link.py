@@ -45,7 +45,7 @@ class Instruction(BaseModel, frozen=True):
 
 
 def cluster_of(job: Job) -> tuple[str, str, int]:
-    """Keeps a rank that is left over from another start out of this one."""
+    """Return what identifies this start, which keeps out a rank that is left over from another."""
     return job.recipe, job.launch_id, job.nodes
 
 

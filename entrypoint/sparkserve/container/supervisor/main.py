@@ -145,7 +145,10 @@ def _inherit(job: Job, state: State, earlier: State) -> None:
 
 
 def _refuse_to_loop(job: Job, state: State) -> None:
-    """A boot that freezes the host would otherwise run again after every power cycle."""
+    """Refuse to boot again after several boots were cut short.
+
+    A boot that freezes the host would otherwise run again after every power cycle.
+    """
     if state.interrupted_boots >= _MAX_INTERRUPTED_BOOTS:
         what = f"the last {state.interrupted_boots} boots were cut short"
     elif state.restarts > max(1, job.tunables.max_restarts):

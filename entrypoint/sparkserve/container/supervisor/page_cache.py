@@ -16,7 +16,10 @@ _LOG_INTERVAL = 15.0
 
 
 def _release_clean_pages(folder: Path) -> None:
-    """Unlike `release_pages` it syncs nothing, which would stall the disk that the load is reading."""
+    """Drop the weights' clean pages from the page cache.
+
+    Unlike `release_pages` it syncs nothing, which would stall the disk that the load is reading.
+    """
     for path in folder.rglob("*"):
         if path.is_file() and os.access(path, os.R_OK):
             with path.open("rb") as file:
@@ -24,7 +27,9 @@ def _release_clean_pages(folder: Path) -> None:
 
 
 class PageCache:
-    """Works on threads: freeing 100 GB of pages takes seconds, and the memory guard must not wait.
+    """Frees the weights' pages from the page cache.
+
+    It works on threads: 100 GB take seconds, and the memory guard must not wait.
 
     The kernel keeps the pages that a loader has mapped, and it has no more use for those that it has copied.
     So a release during the load costs it only the kernel's read-ahead, unless it prefetches whole files.
@@ -39,7 +44,7 @@ class PageCache:
         self._released_at = self._logged_at = time.monotonic()
 
     def during_load(self, now: float) -> None:
-        """Call it often while the weights load."""
+        """Free the pages read so far. Call it often while the weights load."""
         if now - self._released_at < _INTERVAL or (self._thread and self._thread.is_alive()):
             return
         self._released_at = now

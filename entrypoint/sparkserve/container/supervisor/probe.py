@@ -14,7 +14,10 @@ _READ_THE_LOG = "`sparkserve logs` shows what the engine said."
 
 
 class Probe:
-    """The thread only writes the public attributes, and the supervisor's loop only reads them."""
+    """Asks the server for signs of life, on a thread.
+
+    The thread only writes the public attributes, and the supervisor's loop only reads them.
+    """
 
     def __init__(self, job: Job, rehearsal: Rehearsal | None = None) -> None:
         self.models: list[str] = []

@@ -26,7 +26,10 @@ def adopt_orphans() -> None:
 
 
 def _detach() -> None:
-    """Ctrl-C reaches the supervisor alone, and a supervisor that is killed takes its child along."""
+    """Tie a child to the supervisor instead of the terminal.
+
+    Ctrl-C reaches the supervisor alone, and a supervisor that is killed takes its child along.
+    """
     os.setsid()
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
 

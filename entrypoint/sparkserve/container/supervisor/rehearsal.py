@@ -15,7 +15,10 @@ _READ_THE_LOG = "`sparkserve logs` shows what the engine said."
 
 
 class Rehearsal:
-    """`run` is for the probe's thread. BOOT_TIMEOUT bounds it, like the rest of the boot."""
+    """Sends the warm-up requests.
+
+    `run` is for the probe's thread. BOOT_TIMEOUT bounds it, like the rest of the boot.
+    """
 
     def __init__(self, limits: Limits, journal: Journal, timeout: float) -> None:
         self._limits = limits
@@ -36,7 +39,7 @@ class Rehearsal:
         )
 
     def run(self, client: Client, model: str, context: int | None, closed: threading.Event) -> Finding | None:
-        """Returns an error if the engine did not survive."""
+        """Send each request, and return an error if the engine did not survive."""
         if context is None:
             message = "the warm-up is skipped: /v1/models does not give the model's max_model_len"
             self._journal.warn(warning("warm-up-skipped", message, "Expect the first requests to be slow."))
@@ -71,7 +74,10 @@ class Rehearsal:
         return None
 
     def _send(self, client: Client, model: str, request: Request) -> tuple[bool, str]:
-        """Whether the server refused the request as such, and what went wrong, if anything did."""
+        """Send one request.
+
+        Returns whether the server refused it as such, and what went wrong, if anything did.
+        """
         path, body = request
         try:
             reply = client.request(path, self._timeout, {"model": model, **body})

@@ -32,7 +32,7 @@ _JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "ans
 
 @dataclass(frozen=True)
 class Limits:
-    """The defaults are vLLM's own on a GB10."""
+    """The sizes that bound the warm-up requests. The defaults are vLLM's own on a GB10."""
 
     sequences: int = 256
     chunk: int = 2048
@@ -56,7 +56,10 @@ class Shape:
 
 
 def _lengths(longest: int) -> list[int]:
-    """Kernels are specialised by size class and by divisibility: so powers of two, and odd sizes between."""
+    """Choose the lengths to warm up.
+
+    Kernels are specialised by size class and by divisibility: so powers of two, and odd sizes between.
+    """
     powers = [1 << exponent for exponent in range(longest.bit_length())]
     return sorted({longest, *(n for power in powers for n in (power, power * 3 // 2 | 1) if n <= longest)})
 

@@ -25,7 +25,10 @@ def _listing() -> dict[tuple[str, int], float]:
 
 
 def _mapped_inodes(pid: int) -> set[int]:
-    """Inodes, because a semaphore stays mapped under the temporary name that it was made with."""
+    """Return the inodes in /dev/shm that a process has mapped.
+
+    Names would not do: a semaphore stays mapped under the temporary name that it was made with.
+    """
     try:
         with open(f"/proc/{pid}/maps", "rb") as maps:
             return {int(line.split()[4]) for line in maps if b" /dev/shm/" in line}
@@ -35,7 +38,7 @@ def _mapped_inodes(pid: int) -> set[int]:
 
 class SharedMemory:
     def __init__(self) -> None:
-        """Must be made before the engine can have created anything."""
+        """Note what exists now, which must be before the engine can have created anything."""
         self._known = set(_listing())
         self._undecided: dict[tuple[str, int], float] = {}
         self._ours: set[tuple[str, int]] = set()

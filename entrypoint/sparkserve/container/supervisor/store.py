@@ -78,7 +78,7 @@ class BootLog:
             data = data[self._file.write(data) :]
 
     def _cut_middle(self) -> None:
-        """Works in place and in small pieces: it needs neither disk space nor memory."""
+        """Cut out the middle, in place and in small pieces, which needs neither disk space nor memory."""
         part, end = self._limit // 4, self._file.tell()
         self._file.seek(part)
         self._file.write(_CUT)

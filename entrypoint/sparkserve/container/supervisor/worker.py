@@ -19,7 +19,7 @@ class Worker(Rank):
         self._link = WorkerLink(job, self._report_with_warnings)
 
     def run(self, preparation: Preparation | None) -> NoReturn:
-        """Ends in `Refusal` or `Stopped`."""
+        """Follow the head's instructions until `Refusal` or `Stopped` is raised."""
         try:
             if preparation:
                 self.finish_preparing(preparation)
@@ -75,7 +75,10 @@ class Worker(Rank):
         )
 
     def _give_up(self, findings: tuple[Finding, ...]) -> None:
-        """A worker that holds keeps listening, and boots again if the head does."""
+        """Fail with the head's findings.
+
+        A worker that holds keeps listening, and boots again if the head does.
+        """
         if not self.job.hold:
             raise Refusal(*findings)
         if self.state.status != "failed" or list(findings) != self.state.last_failure:

@@ -15,7 +15,10 @@ def route(
     input_ids: Tensor | None,
     hash_indices_table: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Weights and ids. The hash table or the biased scores choose; the unbiased scores weigh."""
+    """Choose each token's experts, and return their weights and ids.
+
+    The hash table or the biased scores choose; the unbiased scores weigh.
+    """
     scores = softplus(router_logits.float()).sqrt()
     if hash_indices_table is not None:
         ids = hash_indices_table[input_ids].long()
