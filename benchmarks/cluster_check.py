@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from sparkserve.container.prepare import weights_of
 from sparkserve.host.cluster.preflight import check_nodes
-from sparkserve.host.cluster.sync.image import Image
+from sparkserve.host.cluster.sync.image import StoredImage
 from sparkserve.weights.ensure import ensure_weights
 from tests.support.checkpoints import checkpoint_files
 from tests.support.mock_hub import MockHub
@@ -26,7 +26,7 @@ LIMIT = 1.5
 RECIPE = (
     "model: {repo: org/model}\nsettings: {GPU_MEMORY_UTILIZATION: 0.01}\nargs: {tensor-parallel-size: 5}\n"
 )
-IMAGE = Image("sparkserve-spark:benchmark", "sha256:1111", 1, (), containerd=False)
+IMAGE = StoredImage("sparkserve-spark:benchmark", "sha256:1111", 1, (), containerd=False)
 
 
 def main():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from sparkserve.base.entries import Entry
@@ -78,6 +79,7 @@ case "$1 $2" in
     info*) echo '{"ServerVersion": "28.0.0", "Runtimes": {"nvidia": {}}}' ;;
     "compose version") echo 2.40.1 ;;
     "compose --"*) cat > "override-${DOCKER_HOST##*/}.yaml"; echo 'scripted nodes run nothing' >&2; exit 1 ;;
+    "system dial-stdio") exec PYTHON -I -S ENGINE_API ;;
     "image inspect") cat image.json || { echo '[]'; exit 1; } ;;
     "ps --all") cat containers 2>/dev/null || true ;;
     stop*) echo "$2" ;;
@@ -109,12 +111,14 @@ class ScriptedNodes:
         self.root = Path(root)
         self.names = ["localhost", *(f"w{rank}" for rank in range(1, len(sparks)))]
         link_tools(self.root / "tools", TOOLS)
+        api = Path(__file__).with_name("scripted_docker_api.py")
+        docker = _DOCKER.replace("PYTHON", sys.executable).replace("ENGINE_API", str(api))
         for name, spark in zip(self.names, sparks, strict=True):
             folder = self.root / name
             (folder / "home").mkdir(parents=True)
             (folder / "env").touch()
             spark.write(folder)
-            write_program(folder / "bin" / "docker", _DOCKER.replace("NODE", str(folder)))
+            write_program(folder / "bin" / "docker", docker.replace("NODE", str(folder)))
             write_program(folder / "bin" / "nvidia-smi", _NVIDIA_SMI)
         head = self.root / "localhost"
         write_program(head / "bin" / "ssh", _SSH.replace("ROOT", str(self.root)))

@@ -19,7 +19,7 @@ class _Lines(Progress):
 
 
 class _Streams(bars.ProgressColumn):
-    """Read from the display's own thread, so that the timed loop does no work for it."""
+    """Counts the replies and their tokens in the display's own thread, which spares the timed loop."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -33,6 +33,9 @@ COMMANDS = {
     "entrypoint": "validate the environment, then supervise vLLM (what the container runs)",
 }
 
+_VERBOSE = "--verbose"
+_VERBOSE_HELP = f"{_VERBOSE}, with any command, shows each Docker and SSH command, with secrets hidden."
+
 
 def _choose(argv: Sequence[str]) -> str:
     parser = argparse.ArgumentParser(
@@ -40,6 +43,7 @@ def _choose(argv: Sequence[str]) -> str:
         usage="sparkserve COMMAND [options]",
         description="Serve large language models with vLLM on NVIDIA DGX Spark.\n\ncommands:\n"
         + "\n".join(f"  {name:<11} {job}" for name, job in COMMANDS.items()),
+        epilog=_VERBOSE_HELP,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"sparkserve {__version__}")
@@ -55,10 +59,23 @@ def _fail(findings: Sequence[Finding], args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    words = list(sys.argv[1:] if argv is None else argv)
+    ours = words[: words.index("--")] if "--" in words else words
+    if _VERBOSE not in ours:
+        return _run(words)
+    from sparkserve.base.trace import showing_commands
+
+    # Taken out here, so that it may stand anywhere and makes no command's abbreviations ambiguous.
+    with showing_commands():
+        return _run([word for word in ours if word != _VERBOSE] + words[len(ours) :])
+
+
+def _run(argv: Sequence[str]) -> int:
     name = _choose(argv)
     command = import_module(f"sparkserve.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"sparkserve {name}", description=COMMANDS[name])
+    parser = argparse.ArgumentParser(
+        prog=f"sparkserve {name}", description=COMMANDS[name], epilog=_VERBOSE_HELP
+    )
     command.configure(parser)
     # A command that passes arguments on to vLLM brings its own `parse`.
     args = getattr(command, "parse", argparse.ArgumentParser.parse_args)(parser, argv[1:])

@@ -45,11 +45,11 @@ def execute(args: argparse.Namespace) -> int:
 
 def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> int:
     from sparkserve.cli import selftest  # a dry run does not pay for these imports
-    from sparkserve.host import launcher
+    from sparkserve.host import fetch
 
     only_fetching, afresh = args.build_only or args.download_only, args.force_build
     if plan.accepted().recipe.needs_container and (args.build_only or not args.download_only):
-        request = launcher.look_at_image(
+        request = fetch.look_at_image(
             request, plan.accepted(), starting=not only_fetching, afresh=afresh, say=say
         )
         if not (plan := make_plan(request)).ok:
@@ -60,9 +60,9 @@ def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> 
     if args.download_only or not args.build_only:
         selftest.offer(request, launch, native=args.native, may_ask=not args.json)
     if args.build_only or afresh:
-        result["image"] = launcher.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
+        result["image"] = fetch.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
     if args.download_only or args.force_download:
-        launcher.download(launch, say, afresh=args.force_download)
+        fetch.download(launch, say, afresh=args.force_download)
     if only_fetching:
         say(f"{launch.name} is prepared on this machine. A start copies what other nodes lack.")
         if args.json:
@@ -113,7 +113,7 @@ def _print_commands(plan: Plan) -> None:
         lines = [f"{name}={shlex.quote(value)}" for name, value in printable["env"].items()]
         for position, word in enumerate(printable["argv"]):
             if position == 0 or word.startswith("--"):
-                lines.append("  " * bool(position) + shlex.quote(word))
+                lines.append(("  " if position else "") + shlex.quote(word))
             else:
                 lines[-1] += f" {shlex.quote(word)}"
         print(f"# {plan.name}, rank {node.rank} on {node.address}")

@@ -16,7 +16,7 @@ from sparkserve.protocol.state import describe
 @dataclass(frozen=True)
 class _Entry:
     server: Server
-    roster: ClusterRecord | None = None
+    cluster: ClusterRecord | None = None
     ranks: tuple[Rank, ...] = ()
 
     @property
@@ -29,7 +29,7 @@ class _Entry:
                 f"rank {member.rank} of an earlier start may still run on {member.address}",
                 f"`sparkserve stop {self.server.name}` tries that node again, and stops the others too.",
             )
-            for member in (self.roster.strays if self.roster else ())
+            for member in (self.cluster.strays if self.cluster else ())
         ]
         return [*self.server.findings, *unasked, *strays]
 
@@ -41,9 +41,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     if args.recipe:
-        entries = [_with_roster(find_server(args.recipe, running=False))]
+        entries = [_with_cluster(find_server(args.recipe, running=False))]
     else:
-        entries = [entry for entry in map(_with_roster, list_servers()) if not _is_stopped(entry)]
+        entries = [entry for entry in map(_with_cluster, list_servers()) if not _is_stopped(entry)]
     shown = on_all(_with_ranks, entries)
     if args.json:
         print_json([_as_json(entry) for entry in shown])
@@ -56,7 +56,7 @@ def execute(args: argparse.Namespace) -> int:
     return 0
 
 
-def _with_roster(server: Server) -> _Entry:
+def _with_cluster(server: Server) -> _Entry:
     try:
         return _Entry(server, cluster_of(server))
     except Refusal as refusal:
@@ -66,11 +66,11 @@ def _with_roster(server: Server) -> _Entry:
 
 def _is_stopped(entry: _Entry) -> bool:
     state = entry.server.state
-    return bool(state and state.status == "stopped") and not (entry.roster and entry.roster.unstopped)
+    return bool(state and state.status == "stopped") and not (entry.cluster and entry.cluster.unstopped)
 
 
 def _with_ranks(entry: _Entry) -> _Entry:
-    return replace(entry, ranks=tuple(look_at(entry.server, entry.roster))) if entry.roster else entry
+    return replace(entry, ranks=tuple(look_at(entry.server, entry.cluster))) if entry.cluster else entry
 
 
 def _findings(entry: _Entry) -> list[Finding]:
@@ -100,7 +100,7 @@ def _as_json(entry: _Entry) -> dict[str, Any]:
         "state": server.state.as_json() if server.state else None,
         "findings": [finding.as_json() for finding in entry.problems],
     }
-    if not entry.roster:
+    if not entry.cluster:
         return shown
     nodes = [
         {
@@ -112,4 +112,4 @@ def _as_json(entry: _Entry) -> dict[str, Any]:
         for rank in entry.ranks
     ]
     failure = [finding.as_json() for finding in first_failure(entry.ranks)]
-    return shown | {"layout": entry.roster.layout, "nodes": nodes, "first_failure": failure}
+    return shown | {"layout": entry.cluster.layout, "nodes": nodes, "first_failure": failure}

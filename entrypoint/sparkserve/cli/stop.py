@@ -4,7 +4,7 @@ import argparse
 
 from sparkserve.cli.output import print_findings, say
 from sparkserve.host import servers
-from sparkserve.host.cluster.members import rostered
+from sparkserve.host.cluster.members import cluster_recipes
 from sparkserve.host.cluster.ranks import stop_everywhere
 from sparkserve.recipes.catalogue import recipe_name
 
@@ -17,7 +17,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.recipe:
         names = [recipe_name(args.recipe)]
     else:
-        names = sorted({*(server.name for server in servers.list_servers()), *rostered()})
+        names = sorted({*(server.name for server in servers.list_servers()), *cluster_recipes()})
     anything = failed = False
     for name in names:
         stopped, problems = stop_everywhere(name)

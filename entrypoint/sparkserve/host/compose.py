@@ -13,11 +13,12 @@ from typing import Any
 import yaml
 
 from sparkserve.base.entries import redact, secrets_of
-from sparkserve.base.findings import Finding, error, refuse
+from sparkserve.base.findings import Finding, error, refuse, warning
 from sparkserve.base.paths import project_root, state_root, working_folder
 from sparkserve.host.mounts import flag_files as flag_files
 from sparkserve.host.mounts import model_folder, mounts
 from sparkserve.host.servers import RECIPE_LABEL
+from sparkserve.image import docker
 from sparkserve.image.tags import require_image
 from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.launch import Launch, NodePlan
@@ -30,6 +31,11 @@ from sparkserve.weights.source import hf_home, hub_cache
 
 OLDEST_COMPOSE = (2, 30)  # for `gpus` and `post_start`
 COMPILE_VOLUME = "sparkserve-compile-cache"
+NO_BUILDX = warning(
+    "buildx-missing",
+    "`docker buildx` is not installed, so no image can be built here",
+    "Install the docker-buildx-plugin package.",
+)
 
 _SERVICES = {"gpu": "vllm", "cpu": "demo"}
 
@@ -59,41 +65,43 @@ class Site:
 
 
 def why_no_container() -> Finding | None:
-    """None when an engine answers and Compose is current."""
-    try:
-        engine = _docker("version", "--format={{.Server.Version}}", timeout=20)
-    except FileNotFoundError:
-        return error("docker-unavailable", "Docker is not installed", "Install Docker Engine.")
-    except subprocess.TimeoutExpired:
-        return error("docker-unavailable", "the Docker engine does not answer", "Restart Docker.")
-    if engine.returncode:
-        fix = "Start Docker, and add your user to the docker group."
-        return error("docker-unavailable", f"no Docker engine answers: {engine.stderr.strip()}", fix)
-    version = re.match(r"v?(\d+)\.(\d+)", _docker("compose", "version", "--short").stdout)
-    if version is None or (int(version[1]), int(version[2])) < OLDEST_COMPOSE:
-        found = f"is version {version[0]}" if version else "is not installed"
-        fix = "Install the docker-compose-plugin package, version {}.{} or newer.".format(*OLDEST_COMPOSE)
-        return error("compose-too-old", f"`docker compose` {found}", fix)
-    if _docker("buildx", "version").returncode:
-        return error("buildx-missing", "`docker buildx` is not installed", "Install docker-buildx-plugin.")
-    return None
+    """Say why this machine cannot start a container. None when an engine answers and has its plugins."""
+    if problem := docker.why_unavailable():
+        return problem
+    version = re.match(r"v?(\d+(\.\d+)+)", docker.attempt("compose", "version", "--short")[1])
+    if problem := compose_problem(version[1] if version else None):
+        return replace(problem, code="compose-too-old")  # only the doctor tells "missing" apart
+    return replace(NO_BUILDX, level="error") if docker.attempt("buildx", "version")[0] else None
+
+
+def compose_problem(version: str | None) -> Finding | None:
+    """Say why a version of Compose will not do. None as the version means that it is not installed."""
+    if version and tuple(map(int, version.split("."))) >= OLDEST_COMPOSE:
+        return None
+    found = f"is version {version}" if version else "is not installed"
+    return error(
+        "compose-too-old" if version else "compose-missing",
+        f"`docker compose` {found}; {'.'.join(map(str, OLDEST_COMPOSE))} or newer is needed",
+        "Install the current docker-compose-plugin package.",
+    )
 
 
 def project_name(recipe: str, state: Path) -> str:
-    """Two users of one machine have different state folders, and must not replace each other's container."""
+    """Name the Compose project after the recipe and the state folder, so that two users' never clash."""
     return f"sparkserve-{recipe.lower().replace('.', '_')}-{hashlib.sha256(bytes(state)).hexdigest()[:6]}"
 
 
 def up(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -> None:
+    """Start a node's container in the background, in place of any that it had."""
     env = _compose_environment(launch, site)
     _create_compile_volume(launch, env)
-    result = _docker(
+    _run_or_refuse(
+        launch,
         *_compose(project_name(launch.name, site.state)),
         *("up", "--detach", "--force-recreate", "--no-build", "--no-deps", _SERVICES[launch.recipe.device]),
-        input=override(launch, node, image, launch_id, site),
+        text=override(launch, node, image, launch_id, site),
         env=env,
     )
-    _require_success(launch, result)
 
 
 def run(launch: Launch, image: str, *words: str) -> int:
@@ -104,12 +112,15 @@ def run(launch: Launch, image: str, *words: str) -> int:
     # Without the recipe's label, `stop` and `status` do not take this container for its server.
     once = {"command": list(words), "restart": "no", "labels": _Reset(), "container_name": _Reset()}
     document = override(launch, launch.nodes[0], image, "", replace(site, service=once))
-    command = ["docker", *_compose(project), "run", "--rm", "--no-deps", "--no-TTY", "--interactive=false"]
-    try:
-        command += [f"--name={project}", _SERVICES[launch.recipe.device]]
-        return subprocess.run(command, input=document.encode(), env=env, stdout=sys.stderr).returncode
-    finally:
-        _docker("stop", project)  # still there only after an interruption
+    command = [*_compose(project), "run", "--rm", "--no-deps", "--no-TTY", "--interactive=false"]
+    command += [f"--name={project}", _SERVICES[launch.recipe.device]]
+    with docker.start(*command, env=env, stdin=subprocess.PIPE, stdout=sys.stderr) as process:
+        try:
+            process.communicate(document.encode())
+        finally:
+            docker.attempt("stop", project)  # still there only after an interruption
+            process.kill()
+    return process.returncode
 
 
 def _compose(project: str) -> list[str]:
@@ -125,15 +136,16 @@ def _create_compile_volume(launch: Launch, env: Mapping[str, str]) -> None:
         "--label=com.docker.compose.project=sparkserve",
         "--label=com.docker.compose.volume=compile-cache",
     )
-    _require_success(launch, _docker("volume", "create", *labels, COMPILE_VOLUME, env=env))
+    _run_or_refuse(launch, "volume", "create", *labels, COMPILE_VOLUME, env=env)
 
 
-def _require_success(launch: Launch, result: "subprocess.CompletedProcess[str]") -> None:
-    if result.returncode:
+def _run_or_refuse(launch: Launch, *arguments: str, env: Mapping[str, str], text: str = "") -> None:
+    status, _, errors = docker.attempt(*arguments, text=text, env=env)
+    if status:
         secrets = {secret for node in launch.nodes for secret in secrets_of(node.env)}
         raise refuse(
             "compose-failed",
-            f"Compose could not start {launch.name}: {redact(result.stderr.strip(), secrets)}",
+            f"Compose could not start {launch.name}: {redact(errors, secrets)}",
             "`sparkserve doctor` checks Docker and its GPU runtime.",
         )
 
@@ -155,7 +167,7 @@ _Dumper.add_representer(
 
 
 def override(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -> str:
-    """It goes to Compose on standard input, so its secrets are never in a file."""
+    """Write the plan as a Compose override. It goes to standard input, so no file holds its secrets."""
     # A mod leaves its files in the image's working folder, and a flag names them from there.
     workdir = (require_image(image)["Config"]["WorkingDir"] if launch.recipe.needs_container else "") or str(
         user.PROJECT
@@ -206,7 +218,3 @@ def _compose_environment(launch: Launch, site: Site) -> dict[str, str]:
     if site.docker_host:
         env["DOCKER_HOST"] = site.docker_host
     return env
-
-
-def _docker(*arguments: str, **options: Any) -> "subprocess.CompletedProcess[str]":
-    return subprocess.run(["docker", *arguments], capture_output=True, text=True, **options)

@@ -44,7 +44,7 @@ print(json.dumps({
 
 
 @dataclass(frozen=True)
-class Inside:
+class ImageSurvey:
     image: str
     python: str
     version: str
@@ -61,7 +61,7 @@ class Inside:
         return Target(self.machine, self.version)
 
     def entrypoint_python(self) -> tuple[str, Target]:
-        """One for which the lock has our libraries. It need not be the one that runs vLLM."""
+        """Choose a Python for which the lock has our libraries. It need not be the one that runs vLLM."""
         for version, python in [(self.version, self.python), *self.others.items()]:
             if python and (target := Target(self.machine, version)) in TARGETS:
                 return python, target
@@ -72,27 +72,29 @@ class Inside:
         )
 
 
-def look_inside(image: str, python: str | None) -> Inside:
+def look_inside(image: str, python: str | None) -> ImageSurvey:
     answered, text = _ask(image, ["--entrypoint=sh"], ["-c", _FIND_PYTHON, "sh", python or ""], _SURVEY)
     fix = "Check that it is a vLLM image for this processor. A recipe can name its Python in `image.python`."
     if not answered:
         raise refuse("not-a-vllm-image", f"cannot run Python in {image}: {text}", fix)
-    inside = Inside(image, **json.loads(text.strip().rpartition("\n")[2]))
+    inside = ImageSurvey(image, **json.loads(text.strip().rpartition("\n")[2]))
     if not inside.has_vllm:
         raise refuse("not-a-vllm-image", f"{inside.python} in {image} has no vLLM", fix)
     return inside
 
 
-def read_flags(inside: Inside, *, gpu: bool) -> tuple[str | None, bool, str]:
+def read_flags(inside: ImageSurvey, *, gpu: bool) -> tuple[str | None, bool, str]:
     """The flag table's text, whether it includes the plugins' values, and why there is none.
 
     An older vLLM builds its parser only beside a GPU, and a plugin may load only there.
     """
     program, cause = Path(extract.__file__).read_text(encoding="utf-8"), ""
     on_cpu = ["--env=VLLM_TARGET_DEVICE=cpu"]
-    attempts = [(["--gpus=all"], True)] * gpu + [(on_cpu, True)] + [(on_cpu, False)] * bool(inside.plugins)
+    attempts = [(["--gpus=all"], True), (on_cpu, True)] if gpu else [(on_cpu, True)]
+    if inside.plugins:
+        attempts.append((on_cpu, False))
     for options, plugins in attempts:
-        arguments = ["-", *[extract.AS_INSTALLED] * plugins]
+        arguments = ["-", extract.AS_INSTALLED] if plugins else ["-"]
         answered, text = _ask(inside.image, [f"--entrypoint={inside.python}", *options], arguments, program)
         if answered and (start := text.find(extract.OPENING)) >= 0:
             return text[start:], plugins, ""
@@ -116,3 +118,7 @@ def _ask(image: str, options: Sequence[str], arguments: Sequence[str], program: 
     if process.returncode:
         return False, errors.decode(errors="replace").strip().rpartition("\n")[2][:500]
     return True, output.decode(errors="replace")
+
+
+# Earlier names.
+Inside = ImageSurvey

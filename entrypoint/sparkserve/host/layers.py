@@ -172,7 +172,10 @@ def _layer(kind: str, base: str, parts: Iterable[object], fill: Fill, afresh: bo
                     "\n".join([*dockerfile, f"ENV {ANY_FILE}=1", *last]) + "\n"
                 )
                 # Mods download things, and expect the host's network as in eugr's container.
-                options = [f"--network={'host' if kind == 'mods' else 'none'}", *["--no-cache"] * afresh]
+                options = [
+                    f"--network={'host' if kind == 'mods' else 'none'}",
+                    *(["--no-cache"] if afresh else []),
+                ]
                 _build(tag, folder, options)
     return tag
 

@@ -43,7 +43,7 @@ def flag_files(launch: Launch, node: NodePlan) -> dict[Path, str]:
 def mounts(
     launch: Launch, node: NodePlan, workdir: str, hf_home: Path, copies: Mapping[Path, Path], *, local: bool
 ) -> list[Mount]:
-    """`copies` are another machine's of the `flag_files`."""
+    """List a node's mounts. `copies` says where another machine has its copies of the `flag_files`."""
     found: list[Mount] = [{"type": "tmpfs", "target": str(user.PROJECT)}]
     for file, name in flag_files(launch, node).items():
         if source := file if local else copies.get(file):

@@ -17,7 +17,7 @@ ENTRYPOINT_LOG = "entrypoint.log"
 
 
 def start(launch: Launch, venv: Path, launch_id: str, folder: Path) -> "subprocess.Popen[bytes]":
-    """The server gets a session of its own, so it outlives the launcher and its terminal."""
+    """Start the entrypoint in a session of its own, so that it outlives the launcher and its terminal."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ENTRYPOINT_LOG).open("wb") as log:
         return subprocess.Popen(
@@ -62,7 +62,7 @@ def _environment(launch: Launch, venv: Path, launch_id: str, state: Path) -> dic
 
 
 def _our_packages() -> Path:
-    """Only sparkserve and its mods, so that the launcher's libraries cannot shadow the lock's."""
+    """Make a folder with only sparkserve and its mods, so that our libraries cannot shadow the lock's."""
     folder = cache_root() / "native" / hashlib.sha256(bytes(PACKAGE)).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
     for package in (PACKAGE, project_root() / "mods" / "sparkserve_mods"):

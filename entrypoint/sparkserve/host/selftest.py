@@ -4,11 +4,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from sparkserve.base.console import Say
 from sparkserve.base.files import exclusive
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import state_root
-from sparkserve.host import compose, launcher, native
-from sparkserve.host.engine_image import Say
+from sparkserve.host import checks, compose, fetch, native
 from sparkserve.plan.launch import Launch
 from sparkserve.protocol.selftest import SelftestResult, read_result
 from sparkserve.recipes.mods import has_selftest, selftest_mod
@@ -17,13 +17,13 @@ from sparkserve.weights.needs import weights_of
 
 
 def run_selftest(launch: Launch, *, want_native: bool, say: Say) -> SelftestResult:
-    """Its log goes to standard error. It stops no server: it needs little memory, and takes a free port."""
+    """Run the self-test, with its log on standard error. It stops no server: it needs little memory."""
     selftest_mod(launch.name, launch.recipe)
     folder = state_root() / launch.name
     with exclusive(folder / "selftest.lock", f"testing {launch.name}"):
-        needs = launcher.needs_of(launch, container=not want_native and launch.recipe.device == "gpu")
-        launcher.check_host(launch, replace(needs, port=None, memory_share=None), say)
-        runtime = launcher.runtime_for(launch, want_native=want_native, say=say)
+        needs = checks.needs_of(launch, container=not want_native and launch.recipe.device == "gpu")
+        checks.check_host(launch, replace(needs, port=None, memory_share=None), say)
+        runtime = fetch.runtime_for(launch, want_native=want_native, say=say)
         began = time.time()
         if isinstance(runtime, Path):
             status = native.run(launch, runtime, "--selftest")

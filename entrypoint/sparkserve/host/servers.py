@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import psutil
 
 from sparkserve.base.findings import Finding, Refusal, nearest, refuse, warning
 from sparkserve.base.paths import state_root
 from sparkserve.image import docker
+from sparkserve.plan.launch import flag_value
 from sparkserve.protocol.record import Mode, Record, read_record
 from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State, is_supervised, read_state
 from sparkserve.recipes.catalogue import recipe_name
@@ -41,6 +43,13 @@ class Server:
     @property
     def mode(self) -> Mode | None:
         return self.record.mode if self.record else None
+
+    def may_hold(self, port: int) -> bool:
+        """Tell whether this server listens on `port` when it runs. Without a record, any port may be its."""
+        if self.record is None:
+            return True
+        master = flag_value(self.record.argv, "--master-port")
+        return port in (urlsplit(self.record.url).port, *((int(master), int(master) + 1) if master else ()))
 
 
 def look_up(name: str) -> Server:
@@ -97,7 +106,7 @@ def is_starting(name: str) -> bool:
 def containers(name: str) -> list[str]:
     """The recipe's containers, the launcher's and plain Compose's, that keep their state where we look."""
     try:
-        ids = docker.run("ps", "--all", "--quiet", f"--filter=label={RECIPE_LABEL}").split()
+        ids = docker.list_containers(RECIPE_LABEL)
     except Refusal as refusal:
         if refusal.findings[0].code == "docker-unavailable":
             return []  # a machine for native mode
@@ -114,7 +123,7 @@ def containers(name: str) -> list[str]:
 
 
 def stop(server: Server) -> bool:
-    """Returns whether there was anything to stop. The logs stay."""
+    """Stop a server on this machine, and return whether there was anything to stop. The logs stay."""
     ids = containers(server.name)
     if ids:
         docker.run("stop", *ids)

@@ -3,10 +3,14 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from sparkserve.base.findings import Refusal, refuse
-from sparkserve.protocol.state import State, boot_logs, is_supervised, read_state
+from sparkserve.base.findings import Finding, Refusal, refuse
+from sparkserve.host import servers
+from sparkserve.host.logs import Piece, head_log
+from sparkserve.image import docker
+from sparkserve.protocol.state import State, is_supervised, read_state
 
 _POLL = 0.25
 SUPERVISOR_PATIENCE = 180
@@ -21,7 +25,7 @@ class Started:
 
 
 def await_supervisor(started: Started, last_words: Callable[[], str | None]) -> None:
-    """`last_words` gives the entrypoint's output once it has ended, and None until then."""
+    """Wait for this start's supervisor. `last_words` is the entrypoint's output once it has ended."""
     deadline = time.monotonic() + SUPERVISOR_PATIENCE
     while _own_state(started) is None:
         if (words := last_words()) is not None and _own_state(started) is None:
@@ -34,7 +38,7 @@ def await_supervisor(started: Started, last_words: Callable[[], str | None]) -> 
 
 
 def await_answer(started: Started, show: Callable[[State], None]) -> State:
-    """Returns once a real completion has come back. Raises as soon as the boot has failed."""
+    """Wait until a real completion has come back. Refuse as soon as the boot has failed."""
     while True:
         state = _own_state(started)
         if state is not None and state.healthy:
@@ -58,25 +62,26 @@ def _own_state(started: Started) -> State | None:
     return state if state and state.launch_id == started.launch_id else None
 
 
-def _has_failed(folder: Path) -> bool:
-    state = read_state(folder)
-    return state is not None and state.status == "failed"
+def last_words(name: str) -> str | None:
+    """Return the output of a recipe's container that has ended, and remove it. None while it runs."""
+    for container in servers.containers(name):
+        details = docker.inspect("container", container)
+        if details and details["State"]["Status"] == "running" and not details["RestartCount"]:
+            return None
+        _, output, errors = docker.attempt("logs", "--tail=30", container)
+        docker.attempt("rm", "--force", container)  # it never reached the supervisor, which prevents loops
+        return output + errors
+    return "The container is gone."
 
 
 def follow_log(folder: Path, path: Path, offset: int, *, until_failed: bool = False) -> Iterator[bytes]:
-    """What is added to this boot's log and to later boots', for as long as the supervisor lives."""
-    while True:
-        alive = is_supervised(folder) and not (until_failed and _has_failed(folder))
-        later = [log for log in boot_logs(folder) if log.name > path.name]
-        with path.open("rb") as file:
-            offset = min(offset, file.seek(0, 2))  # a log that reaches its limit loses its middle
-            file.seek(offset)
-            while chunk := file.read(1 << 16):
-                offset += len(chunk)
-                yield chunk
-        if later:
-            path, offset = later[0], 0
-        elif not alive:
-            return
-        else:
-            time.sleep(_POLL)
+    """Yield what is added to this boot's log and to later boots', for as long as the supervisor lives."""
+
+    def has_failed() -> bool:
+        return until_failed and (state := read_state(folder)) is not None and state.status == "failed"
+
+    def fail(finding: Finding) -> None:
+        raise Refusal(finding)
+
+    seen = Piece(path.name, offset, b"", "", alive=True)
+    return head_log(folder).follow(seen, fail, partial(is_supervised, folder), until=has_failed)

@@ -9,9 +9,9 @@ from tests.support.real_nodes import rig_of_nodes
 
 COPY_IMAGE = """
 from sparkserve.host.cluster.sync.copy import Delivery, deliver
-from sparkserve.host.cluster.sync.image import Image
+from sparkserve.host.cluster.sync.image import StoredImage
 from sparkserve.host.cluster.ssh import Node
-deliver([Delivery(Node.parse({address!r}), Image.here({tag!r}), [])], print)
+deliver([Delivery(Node.parse({address!r}), StoredImage.here({tag!r}), [])], print)
 """
 
 

@@ -8,7 +8,7 @@ import yaml
 from sparkserve.base.findings import Refusal
 from sparkserve.cli.main import main
 from sparkserve.container.prepare import pinned
-from sparkserve.host import launcher
+from sparkserve.host import fetch
 from sparkserve.protocol.spec import NodeSpec
 from sparkserve.weights.needs import weights_of
 from tests.support.foreign import USUAL, eugr, flags, run
@@ -224,7 +224,7 @@ def test_weights_that_cannot_fit_are_refused_from_the_hubs_listing(tmp_path):
         env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "GPU_MEMORY_UTILIZATION": "0.00000001"}
         launch = plan(tmp_path, eugr().replace("org/model", REPO), e=env).accepted()
         with pytest.raises(Refusal, match="weights-do-not-fit"):
-            launcher.download(launch, print)
+            fetch.download(launch, print)
         assert hub.downloads == []
 
 

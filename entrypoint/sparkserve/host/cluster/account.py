@@ -22,7 +22,7 @@ SCRIPT = "\n".join(
 
 
 def site_of(node: Node, sections: Mapping[str, str], entries: Iterable[Entry]) -> Site:
-    """A folder set in `.env` or with `-e` holds for every node. The head's shell speaks for the head only."""
+    """Find a worker's user and folders. `.env` and `-e` hold for every node; the head's shell does not."""
     env = {name: sections[name] for name in _VARIABLES if sections[name]}
     env |= {entry.name: entry.value for entry in entries if entry.name in _CACHE_VARIABLES}
     home = Path(env.get("HOME", "/"))

@@ -10,10 +10,12 @@ from sparkserve.base.findings import refuse
 from sparkserve.base.paths import state_root
 from sparkserve.host.cluster.ssh import Node
 
-ROSTER_FILE = "cluster.json"
+CLUSTER_FILE = "cluster.json"
 
 
 class Member(BaseModel, frozen=True):
+    """One worker of a cluster."""
+
     rank: int
     address: str
     state: Path
@@ -26,6 +28,8 @@ class Member(BaseModel, frozen=True):
 
 
 class ClusterRecord(BaseModel, frozen=True):
+    """Where a recipe's last start on several nodes put its ranks."""
+
     format: Literal[1] = 1
     launch_id: str
     identity: str
@@ -42,7 +46,7 @@ class ClusterRecord(BaseModel, frozen=True):
 
 
 def read_cluster_record(name: str) -> ClusterRecord | None:
-    path = state_root() / name / ROSTER_FILE
+    path = state_root() / name / CLUSTER_FILE
     try:
         return ClusterRecord.model_validate_json(path.read_bytes())
     except FileNotFoundError:
@@ -56,18 +60,20 @@ def read_cluster_record(name: str) -> ClusterRecord | None:
 
 
 def write_cluster_record(name: str, roster: ClusterRecord) -> None:
-    """For its owner alone: the identity is a hash over the secrets too."""
-    with replacing(state_root() / name / ROSTER_FILE) as scratch:
+    """Save the record, readable by its owner alone: the identity is a hash over the secrets too."""
+    with replacing(state_root() / name / CLUSTER_FILE) as scratch:
         scratch.touch(0o600)
         scratch.write_text(roster.model_dump_json(indent=1), encoding="utf-8")
 
 
-def rostered() -> list[str]:
+def cluster_recipes() -> list[str]:
     """The recipes that have been started on several nodes."""
-    return [path.parent.name for path in sorted(state_root().glob(f"*/{ROSTER_FILE}"))]
+    return [path.parent.name for path in sorted(state_root().glob(f"*/{CLUSTER_FILE}"))]
 
 
 # Earlier names.
 Roster = ClusterRecord
 read_roster = read_cluster_record
 write_roster = write_cluster_record
+rostered = cluster_recipes
+ROSTER_FILE = CLUSTER_FILE

@@ -9,20 +9,21 @@ from math import prod
 
 from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.base.paths import state_root
+from sparkserve.host import servers
+from sparkserve.host.checks import beside, needs_of
 from sparkserve.host.cluster import account, links
 from sparkserve.host.cluster.links import Links
 from sparkserve.host.cluster.ranks import list_containers
 from sparkserve.host.cluster.ssh import Node, client_settings, on_each, refusals, section, sections
 from sparkserve.host.cluster.sync import image as images
-from sparkserve.host.cluster.sync.files import parcels_for
-from sparkserve.host.cluster.sync.image import Image
-from sparkserve.host.cluster.sync.remote import RemoteFiles, conflict, take_stock
+from sparkserve.host.cluster.sync.files import file_sets_for
+from sparkserve.host.cluster.sync.image import StoredImage
+from sparkserve.host.cluster.sync.remote import RemoteFiles, conflict, list_remote_files
 from sparkserve.host.cluster.topology import Topology, check_devices, derive
 from sparkserve.host.compose import Site
 from sparkserve.host.doctor.facts import HostFacts
 from sparkserve.host.doctor.gather import gather
 from sparkserve.host.doctor.judge import judge
-from sparkserve.host.launcher import needs_of
 from sparkserve.plan.launch import Launch, NodePlan, flag_value
 from sparkserve.plan.placement import uses_rdma
 from sparkserve.plan.request import Request
@@ -30,7 +31,7 @@ from sparkserve.weights.source import hf_home, hub_cache
 
 
 @dataclass(frozen=True)
-class Examined:
+class CheckedNode:
     """One node that answered."""
 
     node: Node
@@ -39,19 +40,20 @@ class Examined:
     has_image: bool
     has_old_rank: bool
     stocks: tuple[RemoteFiles, ...]
+    """What it holds of each file set that it needs."""
     findings: tuple[Finding, ...]
 
 
 @dataclass(frozen=True)
-class Checkup:
-    nodes: tuple[Examined, ...]
+class ClusterCheck:
+    nodes: tuple[CheckedNode, ...]
     topology: Topology
     findings: tuple[Finding, ...]
 
 
-def check_nodes(request: Request, launch: Launch, image: Image | None) -> Checkup:
-    """`image` is None while the head has yet to build it."""
-    results = on_each(partial(examine, request, launch, image), launch.nodes)
+def check_nodes(request: Request, launch: Launch, image: StoredImage | None) -> ClusterCheck:
+    """Examine every node and derive their topology. `image` is None while the head has yet to build it."""
+    results = on_each(partial(check_node, request, launch, image), launch.nodes)
     nodes = tuple(result for result in results if not isinstance(result, Refusal))
     findings = [*refusals(results), *(finding for each in nodes for finding in each.findings)]
     answered, settings = {each.node.address: each.links for each in nodes}, launch.settings
@@ -62,10 +64,10 @@ def check_nodes(request: Request, launch: Launch, image: Image | None) -> Checku
             None, {}, tuple(check_devices(answered, settings.IB_IF) if uses_rdma(launch) else ())
         )
     findings += [*topology.findings, *_check_plan(launch, topology)]
-    return Checkup(nodes, topology, tuple(dict.fromkeys(findings)))
+    return ClusterCheck(nodes, topology, tuple(dict.fromkeys(findings)))
 
 
-def examine(request: Request, launch: Launch, image: Image | None, plan: NodePlan) -> Examined:
+def check_node(request: Request, launch: Launch, image: StoredImage | None, plan: NodePlan) -> CheckedNode:
     node = Node.parse(plan.address, local=plan.rank == 0)
     asked = [account.SCRIPT, links.script(), *([images.script(image.tag)] if image and plan.rank else [])]
     answer = sections(node.run("\n".join(asked)))
@@ -80,28 +82,32 @@ def examine(request: Request, launch: Launch, image: Image | None, plan: NodePla
         if image and (theirs := images.parse_image(image.tag, answer)):
             findings += images.compare(node, image, theirs)
 
-    stocks = () if node.local else tuple(take_stock(node, each) for each in parcels_for(launch, plan, site))
-    for stock in stocks:
+    remotes = (
+        ()
+        if node.local
+        else tuple(list_remote_files(node, each) for each in file_sets_for(launch, plan, site))
+    )
+    for remote in remotes:
         if clashes := [
-            each for each in stock.unverified if stock.is_protected(each) and not stock.candidate(each)
+            each for each in remote.unverified if remote.is_protected(each) and not remote.candidate(each)
         ]:
-            findings.append(conflict(node, stock.parcel, clashes))
+            findings.append(conflict(node, remote.parcel, clashes))
 
-    facts, has_old_rank = _gather(node, launch, site, stocks)
-    missing = sum(stock.missing_bytes for stock in stocks)
+    facts, has_old_rank = _gather(node, launch, site, remotes)
+    missing = sum(remote.missing_bytes for remote in remotes)
     needs = replace(needs_of(launch), compose=node.local, disk=missing, rdma=uses_rdma(launch))
-    # An earlier start's rank holds the ports and the memory until it is replaced.
-    if has_old_rank:
-        needs = replace(needs, memory_share=None)
-    if has_old_rank or not node.local:
-        needs = replace(needs, port=None)
+    if node.local:
+        old = servers.look_up(launch.name) if has_old_rank else None
+        needs = beside(old, needs) if old else needs
+        findings += map(node.label, _check_master_ports(facts, launch, old))
     else:
-        findings += map(node.label, _check_master_ports(facts, launch))
+        # An earlier start's rank holds the memory until it is replaced.
+        needs = replace(needs, port=None, memory_share=None if has_old_rank else needs.memory_share)
     findings += map(node.label, judge(facts, needs))
-    return Examined(node, site, found, theirs is not None, has_old_rank, stocks, tuple(findings))
+    return CheckedNode(node, site, found, theirs is not None, has_old_rank, remotes, tuple(findings))
 
 
-def _gather(node: Node, launch: Launch, site: Site, stocks: Sequence[RemoteFiles]) -> tuple[HostFacts, bool]:
+def _gather(node: Node, launch: Launch, site: Site, remotes: Sequence[RemoteFiles]) -> tuple[HostFacts, bool]:
     """The doctor's facts, and in the same round trip whether the recipe has a container there."""
     old: list[str] = []
 
@@ -111,13 +117,13 @@ def _gather(node: Node, launch: Launch, site: Site, stocks: Sequence[RemoteFiles
         old.extend(sections(output)["old"].split())
         return output
 
-    fullest = max(stocks, key=lambda stock: stock.missing_bytes, default=None)
+    fullest = max(remotes, key=lambda remote: remote.missing_bytes, default=None)
     weights = fullest.parcel.folder if fullest and fullest.missing_bytes else site.hub_cache
     return gather(run, paths=[weights, site.state]), bool(old)
 
 
 def _check_head(node: Node, own: Links) -> Iterator[Finding]:
-    """The head's weights, image and state are this machine's."""
+    """Check that the first node is this machine, whose weights, image and state the head uses."""
     if node.host.lower().removesuffix(".local") in (
         own.hostname.lower(),
         own.hostname.lower().partition(".")[0],
@@ -138,8 +144,8 @@ def _check_head(node: Node, own: Links) -> Iterator[Finding]:
         )
 
 
-def _check_master_ports(facts: HostFacts, launch: Launch) -> Iterator[Finding]:
-    """vLLM takes the first on every interface, and the head's supervisor takes the next."""
+def _check_master_ports(facts: HostFacts, launch: Launch, old: servers.Server | None) -> Iterator[Finding]:
+    """Check the two ports where the ranks meet: vLLM's, and after it the head's supervisor's."""
     master = launch.settings.MASTER_PORT
     taken = {listener.port: listener for listener in facts.listeners}
     free = next(
@@ -155,14 +161,14 @@ def _check_master_ports(facts: HostFacts, launch: Launch) -> Iterator[Finding]:
             fix,
         )
     for port in (master, master + 1):
-        if listener := taken.get(port):
+        if (listener := taken.get(port)) and not (old and old.may_hold(port)):
             yield error(
                 "master-port", f"port {port}, where the ranks meet, is in use on {listener.address}", fix
             )
 
 
 def _check_plan(launch: Launch, topology: Topology) -> Iterator[Finding]:
-    """The recipe and the user set a variable for all nodes alike, over the derived ones."""
+    """Check the settings that hold for all nodes alike, and so override the ones derived for each."""
     head = launch.nodes[0]
     if address := head.env.get("VLLM_HOST_IP"):
         message = f"VLLM_HOST_IP={address} would give every node the same address"
@@ -182,3 +188,9 @@ def _check_plan(launch: Launch, topology: Topology) -> Iterator[Finding]:
         yield error(
             "ring-parallelism", message, f"Use TENSOR_PARALLEL_SIZE={len(launch.nodes)}, or a switch."
         )
+
+
+# Earlier names.
+Examined = CheckedNode
+Checkup = ClusterCheck
+examine = check_node

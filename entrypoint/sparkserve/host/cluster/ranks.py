@@ -41,11 +41,11 @@ class Rank:
 
 
 def cluster_of(server: servers.Server) -> ClusterRecord | None:
-    """None unless the recipe's last start was on several nodes."""
-    roster = read_cluster_record(server.name)
-    if roster and server.state and server.state.nodes == 1 and server.state.launch_id != roster.launch_id:
+    """Return the server's cluster record, or None unless its last start was on several nodes."""
+    record = read_cluster_record(server.name)
+    if record and server.state and server.state.nodes == 1 and server.state.launch_id != record.launch_id:
         return None
-    return roster
+    return record
 
 
 def list_containers(name: str, state: Path) -> str:
@@ -55,7 +55,7 @@ def list_containers(name: str, state: Path) -> str:
 
 
 def alive_script(folder: Path) -> str:
-    """A supervisor holds its lock for as long as it lives."""
+    """Write the script that tells whether a supervisor lives, which it does while it holds its lock."""
     lock = shlex.quote(str(folder / LOCK_FILE))
     return f"{section('alive')}; if [ -f {lock} ] && ! flock -sn 9 9<{lock}; then echo yes; fi"
 
@@ -109,7 +109,7 @@ def diagnosis(found: Mapping[int, Sequence[Finding]]) -> list[Finding]:
 
 
 def _first_errors(errors: Mapping[int, Sequence[Finding]]) -> list[Finding]:
-    """The head has heard the workers out and has chosen. A worker that it could not hear may know better."""
+    """Choose the rank to blame: the head's choice, unless a worker that it could not hear knows better."""
     failed = [rank for rank in errors if errors[rank]]
     first = min(failed, key=lambda rank: all(each.code in _ECHOES for each in errors[rank]), default=None)
     return [] if first is None else [blame(first, finding) for finding in errors[first]]
@@ -122,31 +122,31 @@ def blame(rank: int, finding: Finding) -> Finding:
 
 
 def stop_on(node: Node, name: str, state: Path) -> bool:
-    """Returns whether there was anything to stop. The logs stay."""
+    """Stop a recipe's rank on a node, and return whether there was anything to stop. The logs stay."""
     script = f"set -e; ids=$({list_containers(name, state)})\n"
     script += 'if [ -n "$ids" ]; then docker stop $ids; docker rm --volumes $ids; fi'
     return bool(node.run(script).strip())
 
 
 def stop_workers(name: str, only: Collection[str] | None = None) -> tuple[bool, list[Finding]]:
-    """Whether any rank was stopped, and why some could not be. Those are remembered for the next try."""
-    if (roster := read_cluster_record(name)) is None:
+    """Stop the workers. Returns whether any ran, and why some could not be stopped: those are remembered."""
+    if (record := read_cluster_record(name)) is None:
         return False, []
-    members = [member for member in roster.unstopped if only is None or member.address in only]
+    members = [member for member in record.unstopped if only is None or member.address in only]
     results = on_each(lambda member: stop_on(member.node, name, member.state), members)
     done = [member for member, result in zip(members, results, strict=True) if isinstance(result, bool)]
-    if done and read_cluster_record(name) == roster:  # not if a new start has replaced it meanwhile
+    if done and read_cluster_record(name) == record:  # not if a new start has replaced it meanwhile
         workers = tuple(
-            each.model_copy(update={"stopped": True}) if each in done else each for each in roster.workers
+            each.model_copy(update={"stopped": True}) if each in done else each for each in record.workers
         )
-        strays = tuple(member for member in roster.strays if member not in done)
-        write_cluster_record(name, roster.model_copy(update={"workers": workers, "strays": strays}))
+        strays = tuple(member for member in record.strays if member not in done)
+        write_cluster_record(name, record.model_copy(update={"workers": workers, "strays": strays}))
     later = f"Its rank of {name} may still run: repeat `sparkserve stop {name}` once it is back."
     return True in results, [replace(found, fix=f"{found.fix} {later}") for found in refusals(results)]
 
 
 def stop_everywhere(name: str) -> tuple[bool, list[Finding]]:
-    """All at once, so that no rank takes another's leaving for a failure."""
+    """Stop all ranks at once, so that no rank takes another's leaving for a failure."""
 
     def stop_head(name: str) -> tuple[bool, list[Finding]]:
         return servers.stop(servers.look_up(name)), []

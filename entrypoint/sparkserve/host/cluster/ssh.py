@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from sparkserve.base.findings import Finding, Refusal, refuse
+from sparkserve.base.trace import show_command
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
@@ -70,10 +71,12 @@ class Node:
         return self.run_binary(script, timeout).decode(errors="replace")
 
     def run_binary(self, script: str, timeout: float | None = 120) -> bytes:
-        """The standard output of a POSIX script, which must end with status 0."""
+        """Run a POSIX script there and return its output. It must end with status 0."""
         text = f"{_PREAMBLE}\n{{\n{script}\n}} </dev/null\n".encode(errors="surrogateescape")
+        command = self._command("sh", "-s")
+        show_command(command, script)
         try:
-            done = subprocess.run(self._command("sh", "-s"), input=text, capture_output=True, timeout=timeout)
+            done = subprocess.run(command, input=text, capture_output=True, timeout=timeout)
         except FileNotFoundError:
             raise _no_client() from None
         except subprocess.TimeoutExpired:
@@ -86,6 +89,7 @@ class Node:
     def feed(self, script: str, blocks: Iterable[bytes]) -> str:
         """Like `run`, for a script of one line that reads `blocks` on its standard input."""
         command = self._command("sh", "-c", f"{_PREAMBLE}; {script}")
+        show_command(command)
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             # If the pipe breaks, the script has ended, and what it said is the cause.
             with (
@@ -143,8 +147,10 @@ def _no_client() -> Refusal:
 
 def client_settings(host: str) -> dict[str, str]:
     """What the user's SSH configuration makes of a name. Opens no connection."""
+    command = ["ssh", "-G", host]
+    show_command(command)
     try:
-        done = subprocess.run(["ssh", "-G", host], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     except FileNotFoundError:
         raise _no_client() from None
     return {key: value for key, _, value in (line.partition(" ") for line in done.stdout.splitlines())}
@@ -161,7 +167,7 @@ def sections(output: str) -> dict[str, str]:
 
 
 def on_each(work: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> list[_Result | Refusal]:
-    """All at once, and one's refusal does not stop the others. The results keep the jobs' order."""
+    """Do all jobs at once, and return each one's result or refusal, in the jobs' order."""
 
     def attempt(job: _Job) -> _Result | Refusal:
         try:

@@ -91,7 +91,7 @@ def _env(socket: End, links: Links, layout: Layout, fabric: Subnets) -> dict[str
 def _nccl_list(names: Sequence[str], present: Iterable[str]) -> str:
     """NCCL takes each name as a prefix, unless the list begins with `=`."""
     ambiguous = any(other not in names and other.startswith(tuple(names)) for other in present)
-    return "=" * ambiguous + ",".join(names)
+    return ("=" if ambiguous else "") + ",".join(names)
 
 
 def _names(setting: str | None) -> list[str]:

@@ -20,7 +20,7 @@ class Checkup:
     findings: tuple[Finding, ...]
 
     def as_json(self) -> dict[str, object]:
-        """Fit to publish: no serial number, host name, or list of ports and processes."""
+        """Return what is fit to publish: no serial number, host name, or list of ports and processes."""
         facts = asdict(self.facts)
         return {
             "format": 1,
@@ -32,7 +32,7 @@ class Checkup:
 def before_start(
     needs: Needs, env: Mapping[str, str], runner: Runner = run_locally, *, paths: Sequence[Path | str] = ()
 ) -> list[Finding]:
-    """`paths` stands in for this machine's caches on another host; the weights' cache comes first."""
+    """Check a host briefly. For another host, `paths` names its caches, with the weights' first."""
     return judge(gather(runner, paths=paths or _caches(env), docker=needs.container), needs)
 
 
@@ -44,7 +44,7 @@ def full_checkup(
     load: bool = True,
     paths: Sequence[Path | str] = (),
 ) -> Checkup:
-    """With no recipe in view, what only some recipes need is a warning."""
+    """Check a host fully. With no recipe in view, what only some recipes need is a warning."""
     needs = needs or Needs()
     facts = gather(runner, paths=paths or _caches(env), load=load)
     findings = judge(facts, needs)

@@ -7,6 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from sparkserve.base.findings import refuse
+from sparkserve.base.trace import show_command
 from sparkserve.host.doctor.facts import HostFacts
 from sparkserve.host.doctor.parse import parse_facts
 
@@ -22,6 +23,7 @@ def shell_runner(command: Sequence[str]) -> Runner:
     """A runner from a command that reads a script on standard input, such as `ssh NODE sh -s`."""
 
     def run(script: str, timeout: float) -> str:
+        show_command(command, script)
         try:
             done = subprocess.run(
                 command,
@@ -50,7 +52,7 @@ run_locally = shell_runner(["sh", "-s"])
 
 
 def script(*, paths: Sequence[Path | str] = (), docker: bool = True, load: bool = False) -> str:
-    """A path that starts with `~/` is under the home folder of the host that runs the script."""
+    """Write the script that gathers the facts. In `paths`, `~/` is the home of the host that runs it."""
     package = files("sparkserve.host.doctor")
     gpu_load = package.joinpath("gpu_load.py").read_text(encoding="utf-8") if load else ""
     return "\n".join(

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from sparkserve.base.console import format_size
 from sparkserve.base.findings import Finding, error, warning
-from sparkserve.host.compose import OLDEST_COMPOSE
+from sparkserve.host.compose import NO_BUILDX, compose_problem
 from sparkserve.host.doctor.facts import Docker, HostFacts, Load, Memory, Process
+from sparkserve.image.docker import engine_problem
 from sparkserve.plan.sizes import GIB
 
 MIN_DRIVER = 580
@@ -94,21 +95,18 @@ def _no_gpu(facts: HostFacts) -> Finding:
     if facts.has_nvidia_smi or facts.system.dgx_name:
         fix = "Reboot. If `nvidia-smi` still fails, install the NVIDIA driver for the running kernel."
         return error("no-gpu", message, fix)
-    return error("no-gpu", message, "GPU recipes need a DGX Spark. `./run-recipe.sh demo` serves on a CPU.")
+    fix = (
+        "GPU recipes need a DGX Spark. `./run-recipe.sh demo` serves on a CPU. "
+        "So does a small model's recipe with --cpu."
+    )
+    return error("no-gpu", message, fix)
 
 
 def _docker(docker: Docker, needs: Needs) -> Iterator[Finding]:
-    if not docker.installed:
-        yield error(
-            "docker-missing", "Docker is not installed", "Install Docker Engine, or run with --native."
-        )
-        return
-    if docker.problem and "permission denied" in docker.problem.lower():
-        fix = 'Run `sudo usermod -aG docker "$USER"`, then log in again.'
-        yield error("docker-denied", f"This user may not use Docker: {docker.problem}", fix)
-    elif docker.problem:
-        fix = "Start it with `sudo systemctl start docker`, and check DOCKER_HOST if that is set."
-        yield error("docker-down", f"Docker does not answer: {docker.problem}", fix)
+    if problem := engine_problem(installed=docker.installed, complaint=docker.problem):
+        yield problem
+        if not docker.installed:
+            return
     elif needs.gpu and not docker.has_gpu_runtime:
         yield error(
             "no-gpu-runtime",
@@ -121,18 +119,10 @@ def _docker(docker: Docker, needs: Needs) -> Iterator[Finding]:
             "The NVIDIA Container Toolkit is forced into CDI mode, which may reject `--gpus`",
             'If the container gets no GPU, set mode = "auto" in /etc/nvidia-container-runtime/config.toml.',
         )
-    if needs.compose and (
-        docker.compose is None or tuple(map(int, docker.compose.split("."))) < OLDEST_COMPOSE
-    ):
-        found = f"is version {docker.compose}" if docker.compose else "is not installed"
-        yield error(
-            "compose-too-old" if docker.compose else "compose-missing",
-            f"`docker compose` {found}; {'.'.join(map(str, OLDEST_COMPOSE))} or newer is needed",
-            "Install the current docker-compose-plugin package.",
-        )
+    if needs.compose and (problem := compose_problem(docker.compose)):
+        yield problem
     if needs.compose and not docker.has_buildx:
-        message = "`docker buildx` is not installed, so no image can be built here"
-        yield warning("buildx-missing", message, "Install the docker-buildx-plugin package.")
+        yield NO_BUILDX
 
 
 def _wanted(needs: Needs, total: int) -> int:

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from sparkserve.base.findings import Refusal
+from sparkserve.host.checks import needs_of
 from sparkserve.host.doctor.checkup import before_start, full_checkup
 from sparkserve.host.doctor.drop_caches import drop_caches
 from sparkserve.host.doctor.judge import Needs
-from sparkserve.host.launcher import needs_of
 from tests.support.planning import plan
 
 IDLE_SPARK = (Path(__file__).parents[3] / "data" / "doctor" / "spark.txt").read_text()

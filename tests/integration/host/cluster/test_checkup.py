@@ -5,12 +5,12 @@ import socket
 from dataclasses import replace
 
 from sparkserve.host.cluster.preflight import check_nodes
-from sparkserve.host.cluster.sync.image import Image
+from sparkserve.host.cluster.sync.image import StoredImage
 from tests.support.scripted_nodes import write_program
 from tests.support.serving import free_port
 from tests.support.sparks import Spark, looped, switched
 
-IMAGE = Image("sparkserve-spark:abc", "sha256:1111", 1, ("today", "sha256:layer"), containerd=False)
+IMAGE = StoredImage("sparkserve-spark:abc", "sha256:1111", 1, ("today", "sha256:layer"), containerd=False)
 
 
 def gpu_recipe(tensor, pipeline=1):

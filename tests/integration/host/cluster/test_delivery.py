@@ -7,8 +7,8 @@ import pytest
 from sparkserve.base.findings import Refusal
 from sparkserve.host.cluster.ssh import Node
 from sparkserve.host.cluster.sync.copy import Delivery, deliver
-from sparkserve.host.cluster.sync.files import flag_file_copies, parcels_for
-from sparkserve.host.cluster.sync.remote import take_stock
+from sparkserve.host.cluster.sync.files import file_sets_for, flag_file_copies
+from sparkserve.host.cluster.sync.remote import list_remote_files
 from sparkserve.host.compose import Site
 from sparkserve.weights.ensure import ensure_weights
 from sparkserve.weights.manifest import FileEntry
@@ -37,8 +37,8 @@ class Copy:
         }
 
     def stocks(self, rank):
-        parcels = parcels_for(self.launch, self.launch.nodes[rank], self.sites[rank])
-        return [take_stock(Node.parse(f"w{rank}"), parcel) for parcel in parcels]
+        parcels = file_sets_for(self.launch, self.launch.nodes[rank], self.sites[rank])
+        return [list_remote_files(Node.parse(f"w{rank}"), parcel) for parcel in parcels]
 
     def run(self, *ranks):
         lines = []
@@ -119,7 +119,7 @@ def test_a_local_folder_is_completed_but_never_overwritten(cluster, tmp_path):
 
     def run():
         # A real worker has the folder under the same path, which one machine cannot show.
-        (parcel,) = parcels_for(copy.launch, copy.launch.nodes[1], copy.sites[1])
+        (parcel,) = file_sets_for(copy.launch, copy.launch.nodes[1], copy.sites[1])
         items = [
             replace(
                 item,
@@ -130,7 +130,11 @@ def test_a_local_folder_is_completed_but_never_overwritten(cluster, tmp_path):
             for item in parcel.items
         ]
         deliver(
-            [Delivery(node, None, [take_stock(node, replace(parcel, folder=there, items=tuple(items)))])],
+            [
+                Delivery(
+                    node, None, [list_remote_files(node, replace(parcel, folder=there, items=tuple(items)))]
+                )
+            ],
             print,
         )
 

@@ -14,8 +14,8 @@ from sparkserve.base.console import Advance, Progress, Report, format_size
 from sparkserve.base.findings import Finding, Refusal, refuse, warning
 from sparkserve.host.cluster.ssh import Node, on_all, on_each, refusals
 from sparkserve.host.cluster.sync.files import Item
-from sparkserve.host.cluster.sync.image import Image, copy_image
-from sparkserve.host.cluster.sync.remote import RemoteFiles, conflict, take_stock, write_records
+from sparkserve.host.cluster.sync.image import StoredImage, copy_image
+from sparkserve.host.cluster.sync.remote import RemoteFiles, conflict, list_remote_files, write_records
 from sparkserve.weights.pagecache import release_file
 
 _BLOCK = 4 * 2**20
@@ -27,9 +27,10 @@ class Delivery:
     """What one worker is to get."""
 
     node: Node
-    image: Image | None
+    image: StoredImage | None
     """None if it has the image."""
     stocks: Sequence[RemoteFiles]
+    """What it holds now of each file set."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _Task:
 
 
 def deliver(deliveries: Sequence[Delivery], say: Report) -> None:
-    """Afterwards every worker holds the head's bytes. What a failure or Ctrl-C leaves is resumed later."""
+    """Copy to each worker what it lacks. What a failure or Ctrl-C leaves is resumed later."""
     for delivery in deliveries:
         _announce(delivery, say)
     # In turns, so that every worker's link is busy from the start.
@@ -67,46 +68,46 @@ def _announce(delivery: Delivery, say: Report) -> None:
     address = delivery.node.address
     if image := delivery.image:
         say(f"Copying {image.tag} ({format_size(image.size)}) to {address}.")
-    for stock in delivery.stocks:
-        if size := stock.missing_bytes:
-            resumed = sum(map(stock.offset, stock.unverified))
+    for remote in delivery.stocks:
+        if size := remote.missing_bytes:
+            resumed = sum(map(remote.offset, remote.unverified))
             earlier = f", after the {format_size(resumed)} that arrived earlier" if resumed else ""
-            say(f"Copying {format_size(size)} of {stock.parcel.label} to {address}{earlier}.")
-        if size := sum(item.size for item in stock.unverified if stock.candidate(item)):
-            say(f"Verifying {format_size(size)} of {stock.parcel.label} on {address}.")
+            say(f"Copying {format_size(size)} of {remote.parcel.label} to {address}{earlier}.")
+        if size := sum(item.size for item in remote.unverified if remote.candidate(item)):
+            say(f"Verifying {format_size(size)} of {remote.parcel.label} on {address}.")
 
 
 def _tasks(delivery: Delivery, say: Report) -> Iterator[_Task]:
     node = delivery.node
     if delivery.image:
         yield _Task(node, delivery.image.size, partial(copy_image, node, delivery.image))
-    for stock in delivery.stocks:
+    for remote in delivery.stocks:
         twins = defaultdict(list)  # files with equal contents share a blob
-        for item in stock.unverified:
+        for item in remote.unverified:
             twins[item.blob].append(item)
         for items in sorted(twins.values(), key=lambda items: -items[0].size):
-            size = items[0].size - (0 if stock.candidate(items[0]) else stock.offset(items[0]))
-            yield _Task(node, size, partial(_supply, node, stock, items, say))
+            size = items[0].size - (0 if remote.candidate(items[0]) else remote.offset(items[0]))
+            yield _Task(node, size, partial(_supply, node, remote, items, say))
 
 
-def _supply(node: Node, stock: RemoteFiles, items: list[Item], say: Report, advance: Advance) -> None:
-    """`items` have the same contents."""
+def _supply(node: Node, remote: RemoteFiles, items: list[Item], say: Report, advance: Advance) -> None:
+    """Verify or send these items, which all have the same contents."""
     first = items[0]
     digest = first.digest or _sha256(first.source)
     needy, blob_is_good = [], False
     for item in items:
-        candidate = stock.candidate(item)
+        candidate = remote.candidate(item)
         if candidate and node.run(_hash_command(item, candidate), None).split()[:1] == [digest]:
             if candidate == item.path:
                 continue
             blob_is_good = True
-        elif stock.is_protected(item):
-            raise Refusal(conflict(node, stock.parcel, [item]))
-        elif candidate and stock.parcel.origin:
+        elif remote.is_protected(item):
+            raise Refusal(conflict(node, remote.parcel, [item]))
+        elif candidate and remote.parcel.origin:
             say(f"{item.path} on {node.address} is damaged, and is copied again.")
         needy.append(item)
     if needy and not blob_is_good:
-        _send(node, first, digest, stock.offset(first), _link_commands(needy), advance)
+        _send(node, first, digest, remote.offset(first), _link_commands(needy), advance)
         return
     if needy:
         node.run("; ".join(["set -e", *_link_commands(needy)]))
@@ -114,7 +115,7 @@ def _supply(node: Node, stock: RemoteFiles, items: list[Item], say: Report, adva
 
 
 def _send(node: Node, item: Item, digest: str, offset: int, then: Sequence[str], advance: Advance) -> None:
-    """The worker hashes what is on its disk, and only then gives the file its name."""
+    """Send a file. The worker hashes what is on its disk, and only then gives the file its name."""
     part, blob = _quote(item.partial), _quote(item.blob)
     for start in (offset, 0):
         steps = [
@@ -154,7 +155,7 @@ def _hash_command(item: Item, path: Path) -> str:
 
 
 def _blocks(path: Path, start: int, advance: Advance) -> Iterator[bytes]:
-    """Leaves nothing in the page cache, which on a Spark competes with the GPU."""
+    """Read a file and leave nothing in the page cache, which on a Spark competes with the GPU."""
     with path.open("rb", buffering=0) as file:
         file.seek(start)
         while block := file.read(_BLOCK):
@@ -172,21 +173,23 @@ def _sha256(path: Path) -> str:
 
 def _record(delivery: Delivery, say: Report) -> None:
     node = delivery.node
-    for stock in on_all(lambda old: take_stock(node, old.parcel) if old.unverified else old, delivery.stocks):
+    for remote in on_all(
+        lambda old: list_remote_files(node, old.parcel) if old.unverified else old, delivery.stocks
+    ):
         try:
-            write_records(node, stock)
+            write_records(node, remote)
         except Refusal as refusal:
             # Whole weights can be served from a cache that this user may only read.
             if refusal.findings[0].code != "node-failed":
                 raise
-            say(str(_unrecorded(stock, refusal.findings[0])))
+            say(str(_unrecorded(remote, refusal.findings[0])))
 
 
-def _unrecorded(stock: RemoteFiles, cause: Finding) -> Finding:
+def _unrecorded(remote: RemoteFiles, cause: Finding) -> Finding:
     message = (
-        f"the hashes of {stock.parcel.label} cannot be recorded, so each start repeats them: {cause.message}"
+        f"the hashes of {remote.parcel.label} cannot be recorded, so each start repeats them: {cause.message}"
     )
-    return warning("weights-unrecorded", message, f"Make {stock.parcel.records} writable there.")
+    return warning("weights-unrecorded", message, f"Make {remote.parcel.records} writable there.")
 
 
 def _quote(path: Path | str) -> str:

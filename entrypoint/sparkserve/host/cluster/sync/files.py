@@ -55,9 +55,9 @@ class FileSet:
     """A file in it that sparkserve did not put there is never replaced."""
 
 
-def parcels_for(launch: Launch, node: NodePlan, site: Site) -> tuple[FileSet, ...]:
-    """Of the weights, only those that the head has already."""
-    parcels = [
+def file_sets_for(launch: Launch, node: NodePlan, site: Site) -> tuple[FileSet, ...]:
+    """List the files that a worker needs. Of the weights, only those that the head has already."""
+    file_sets = [
         _from_cache(weights, snapshot, launch.host_env, site)
         for weights in weights_of(launch.recipe, node.argv)
         if (snapshot := cached_snapshot(weights, launch.host_env))
@@ -66,15 +66,15 @@ def parcels_for(launch: Launch, node: NodePlan, site: Site) -> tuple[FileSet, ..
     if (named := model_folder(launch)) and (model := Path(named)).exists():
         folder, files = (model, _files_under(model)) if model.is_dir() else (model.parent, iter([model]))
         items = tuple(_plain(str(file), file, file, folder) for file in files)
-        parcels.append(FileSet(named, folder, items, own / "model", users_own=True))
+        file_sets.append(FileSet(named, folder, items, own / "model", users_own=True))
     if copies := flag_file_copies(launch, node, site):
         items = tuple(_plain(copy.name, file, copy, copy.parent) for file, copy in copies.items())
-        parcels.append(FileSet("the files that flags name", own / "files", items, own / "flags"))
-    return tuple(parcels)
+        file_sets.append(FileSet("the files that flags name", own / "files", items, own / "flags"))
+    return tuple(file_sets)
 
 
 def flag_file_copies(launch: Launch, node: NodePlan, site: Site) -> dict[Path, Path]:
-    """A headless rank too reads the chat template and imports the parser plugins."""
+    """Map each file that a flag names to its copy on a worker, which reads templates and plugins too."""
     folder = site.state / launch.name / "copied" / "files"
     return {file: folder / f"{_key(str(file))}-{file.name}" for file in flag_files(launch, node)}
 
@@ -103,7 +103,7 @@ def _plain(name: str, source: Path, path: Path, scratch: Path) -> Item:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    """Without hidden ones, such as a clone's `.git`."""
+    """Yield a folder's files, without hidden ones such as a clone's `.git`."""
     count, waiting = 0, [folder]
     while waiting:
         for path in sorted(waiting.pop().iterdir()):
@@ -124,3 +124,4 @@ def _key(text: str) -> str:
 
 # Earlier names.
 Parcel = FileSet
+parcels_for = file_sets_for

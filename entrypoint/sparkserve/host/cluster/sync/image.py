@@ -14,7 +14,7 @@ from sparkserve.image import docker, tags
 
 
 @dataclass(frozen=True)
-class Image:
+class StoredImage:
     tag: str
     id: str
     size: int
@@ -24,31 +24,31 @@ class Image:
     """Whether containerd stores it. There the ID is the manifest's digest, and elsewhere the config's."""
 
     @classmethod
-    def of(cls, tag: str, details: Mapping[str, Any]) -> "Image":
+    def of(cls, tag: str, details: Mapping[str, Any]) -> "StoredImage":
         contents = (details.get("Created", ""), *(details.get("RootFS") or {}).get("Layers", ()))
         return cls(tag, details["Id"], details.get("Size", 0), contents, bool(details.get("Descriptor")))
 
     @classmethod
-    def here(cls, tag: str) -> "Image":
+    def here(cls, tag: str) -> "StoredImage":
         return cls.of(tag, tags.require_image(tag))
 
-    def equals(self, other: "Image") -> bool:
+    def equals(self, other: "StoredImage") -> bool:
         return self.id == other.id or (
             self.containerd != other.containerd and self.contents == other.contents
         )
 
 
 def script(tag: str) -> str:
-    """The doctor says so if Docker itself does not answer."""
+    """Write the script that inspects an image on a node. The doctor reports an engine that is down."""
     return f"{section('image')}; docker image inspect -- {shlex.quote(tag)} 2>/dev/null || true"
 
 
-def parse_image(tag: str, output: Mapping[str, str]) -> Image | None:
+def parse_image(tag: str, output: Mapping[str, str]) -> StoredImage | None:
     found = json.loads(output["image"] or "[]")
-    return Image.of(tag, found[0]) if found else None
+    return StoredImage.of(tag, found[0]) if found else None
 
 
-def compare(node: Node, ours: Image, theirs: Image) -> Iterator[Finding]:
+def compare(node: Node, ours: StoredImage, theirs: StoredImage) -> Iterator[Finding]:
     if not ours.equals(theirs):
         remove = node.by_hand(f"docker image rm {shlex.quote(ours.tag)}")
         yield error(
@@ -58,8 +58,8 @@ def compare(node: Node, ours: Image, theirs: Image) -> Iterator[Finding]:
         )
 
 
-def copy_image(node: Node, image: Image, advance: Advance) -> None:
-    """`docker load` checks each layer against the digests that the image's ID covers."""
+def copy_image(node: Node, image: StoredImage, advance: Advance) -> None:
+    """Copy the image to a worker, where `docker load` checks each layer against its digest."""
     name_it = shlex.join(["docker", "tag", image.id, image.tag])
     if node.run(f"if {name_it} 2>/dev/null; then echo tagged; fi"):  # it was there under another name
         advance(image.size)
@@ -72,7 +72,7 @@ def copy_image(node: Node, image: Image, advance: Advance) -> None:
         raise Refusal(*findings)
 
 
-def _saved(image: Image, advance: Advance) -> Iterator[bytes]:
+def _saved(image: StoredImage, advance: Advance) -> Iterator[bytes]:
     with docker.start("save", image.tag, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as save:
         assert save.stdout
         while block := save.stdout.read(2**20):
@@ -81,3 +81,7 @@ def _saved(image: Image, advance: Advance) -> Iterator[bytes]:
         errors = save.communicate()[1]
         if save.returncode:
             raise docker.failure("save", errors.decode(errors="replace"))
+
+
+# Earlier names.
+Image = StoredImage

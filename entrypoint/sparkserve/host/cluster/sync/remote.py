@@ -1,4 +1,4 @@
-"""What a worker holds of a parcel. The stamps are the weights cache's own, so no file is hashed twice."""
+"""What a worker holds of a file set. The stamps are the weights cache's own, so no file is hashed twice."""
 
 import shlex
 import tempfile
@@ -34,10 +34,14 @@ class RemoteCopies:
 
 @dataclass(frozen=True)
 class RemoteFiles:
+    """What one worker holds of a file set."""
+
     parcel: FileSet
+    """The files that it should hold."""
     holdings: Mapping[Item, RemoteCopies]
+    """What it has for each of them."""
     records: Mapping[str, str]
-    """The text of each file in the parcel's `records` folder."""
+    """The text of each file in the set's `records` folder."""
     stamps: Mapping[str, str]
 
     def stamp(self, item: Item) -> str | None:
@@ -80,7 +84,8 @@ def conflict(node: Node, parcel: FileSet, items: list[Item]) -> Finding:
     )
 
 
-def take_stock(node: Node, parcel: FileSet) -> RemoteFiles:
+def list_remote_files(node: Node, parcel: FileSet) -> RemoteFiles:
+    """Ask a worker which files of a set it has, and which of those it has verified."""
     lines = [
         f"for file in {shlex.quote(str(parcel.records))}/*.json; do",
         """if [ -f "$file" ]; then printf '\\n@@ %s\\n' "${file##*/}"; cat "$file"; fi; done""",
@@ -91,17 +96,17 @@ def take_stock(node: Node, parcel: FileSet) -> RemoteFiles:
         lines += [f"look {shlex.quote(str(path))}" for path in (item.path, item.blob, item.partial)]
     records = sections(node.run("\n".join(lines)))
     files = iter(map(_file, records.pop("files").splitlines()))
-    holdings = {item: RemoteCopies(next(files), next(files), next(files)) for item in parcel.items}
+    copies = {item: RemoteCopies(next(files), next(files), next(files)) for item in parcel.items}
     with _mirror(records) as cache:
-        return RemoteFiles(parcel, holdings, records, cache.verified())
+        return RemoteFiles(parcel, copies, records, cache.verified())
 
 
 def write_records(node: Node, stock: RemoteFiles) -> None:
-    """For a stock that was taken once every item had been verified."""
-    parcel, lines = stock.parcel, []
+    """Record on the worker that its files are verified. They must have been listed after verifying them."""
+    file_set, lines = stock.parcel, []
     with _mirror(stock.records) as cache:
-        cache.save_verified({item.name: stamp for item in parcel.items if (stamp := stock.stamp(item))})
-        if origin := parcel.origin:
+        cache.save_verified({item.name: stamp for item in file_set.items if (stamp := stock.stamp(item))})
+        if origin := file_set.origin:
             cache.hold(origin.revision, origin.manifest.commit, afresh=True)
             if origin.manifest.listed:
                 cache.save_manifest(origin.manifest)
@@ -110,7 +115,7 @@ def write_records(node: Node, stock: RemoteFiles) -> None:
                 name = shlex.quote(file.name)
                 lines.append(f"printf %s {shlex.quote(text)} > .new.$$; mv .new.$$ {name}")
     if lines:
-        folder = shlex.quote(str(parcel.records))
+        folder = shlex.quote(str(file_set.records))
         node.run("\n".join(["set -e", f"mkdir -p {folder}", f"cd {folder}", *lines]))
 
 
@@ -132,3 +137,4 @@ def _file(line: str) -> File | None:
 # Earlier names.
 Stock = RemoteFiles
 Holding = RemoteCopies
+take_stock = list_remote_files
