@@ -35,8 +35,10 @@ MOVED = {
     "host.cluster.delivery": "host.cluster.sync.copy",
     "host.cluster.envedit": "settings.envedit",
     "host.cluster.images": "host.cluster.sync.image",
+    "host.cluster.logs": "host.logs",
     "host.cluster.parcels": "host.cluster.sync.files",
     "host.cluster.roster": "host.cluster.members",
+    "host.cluster.start": "host.start",
     "host.cluster.stock": "host.cluster.sync.remote",
     "host.images": "host.engine_image",
     "host.inside": "host.inspect_image",
@@ -76,7 +78,7 @@ MOVED = {
     "plan.foreign.overrides": "recipes.foreign.overrides",
     "plan.foreign.shell": "recipes.foreign.shell",
     "plan.foreign.translate": "recipes.foreign.translate",
-    "plan.foreign.variables": "recipes.foreign.variables",
+    "plan.foreign.variables": "settings.eugr",
     "plan.images": "plan.image_choice",
     "plan.mods": "recipes.mods",
     "plan.network": "plan.placement",
@@ -93,6 +95,7 @@ MOVED = {
     "plan.warmup": "recipes.warmup",
     "plan.yamlfile": "base.yamlfile",
     "recipes.foreign.convert": "plan.convert",
+    "recipes.foreign.variables": "settings.eugr",
     "weights.progress": "base.console",
 }
 """From the earlier name to the present one, both under `sparkserve.`."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 REDACTED = "<redacted>"
 INHERITED = "the environment"
@@ -19,11 +20,41 @@ _EMBEDDED = re.compile(
 _SHORTEST_SEARCHED = 6
 
 
+class Source(Enum):
+    """The kind of place that an entry came from."""
+
+    SHELL = auto()
+    ENV_FILE = auto()
+    OVERRIDE = auto()
+    """`-e NAME=VALUE`, or a program's own entry."""
+    OPTION = auto()
+    """An option that stands for one setting, such as `--port` or `-n`."""
+    RECIPE = auto()
+
+
 @dataclass(frozen=True)
 class Entry:
+    """A setting or a variable, as somebody gave it."""
+
     name: str
     value: str = field(repr=False)
     origin: str
+    """Where it came from, for people to read. Logic goes by `source` and `prefixed`."""
+    source: Source | None = field(default=None, compare=False)
+    """Where the caller gives none, `origin` decides both this and `prefixed`."""
+    prefixed: bool = field(default=False, compare=False)
+    """It was written as `CONTAINER_X=value`, as eugr's launcher has it, and `name` is the X."""
+
+    def __post_init__(self) -> None:
+        if self.source is None:
+            named = {INHERITED: Source.SHELL, "-n": Source.OPTION}.get(self.origin, Source.OVERRIDE)
+            object.__setattr__(self, "source", Source.ENV_FILE if ", line " in self.origin else named)
+            object.__setattr__(self, "prefixed", self.prefixed or ", as CONTAINER_" in self.origin)
+
+    @property
+    def inherited(self) -> bool:
+        """It is one of the shell's own variables, which the user may not have meant for us."""
+        return self.source is Source.SHELL and not self.prefixed
 
     @property
     def blank(self) -> bool:

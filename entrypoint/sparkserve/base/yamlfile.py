@@ -19,7 +19,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Dates stay text: vLLM arguments are JSON, which has none."""
+    """A safe YAML loader. Dates stay text: vLLM arguments are JSON, which has none."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
@@ -66,7 +66,10 @@ def load_yaml(text: str, label: str) -> Document:
 
 
 def _unpasted(text: str, label: str) -> str:
-    """A file copied from a web page may keep its Markdown fence, or have no-break spaces for spaces."""
+    """Undo what pasting did to the text.
+
+    A file copied from a web page may keep its Markdown fence, or have no-break spaces for spaces.
+    """
     if found := _NO_BREAK_SPACE.search(text):
         line = text.count("\n", 0, found.start()) + 1
         message = f"{label}, line {line} has a no-break space, as a web page prints it"

@@ -12,8 +12,7 @@ from sparkserve.host.doctor.checkup import full_checkup
 from sparkserve.host.doctor.drop_caches import drop_caches
 from sparkserve.host.doctor.facts import Docker, HostFacts, Load
 from sparkserve.host.doctor.judge import Needs
-from sparkserve.settings.general import Settings, read_settings, setting_fields
-from sparkserve.settings.rules import choose_entries
+from sparkserve.settings.resolve import resolve_settings
 from sparkserve.weights.pagecache import release_pages
 from sparkserve.weights.source import hub_cache
 
@@ -35,10 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     request = request_from(args, None)
-    chosen, _ = choose_entries(request.entries, request.inherited, setting_fields(Settings))
-    entries = {name: entry for name, entry in chosen.items() if not entry.blank}
-    env = {**request.inherited, **{name: entry.value for name, entry in entries.items()}}
-    settings, problems = read_settings(Settings, entries)
+    resolved = resolve_settings(request.entries, request.inherited)
+    settings, env = resolved.settings, resolved.host_env
     if args.release_weights:
         covered = sum(map(release_pages, hub_cache(env).glob("models--*/snapshots")))
         say(f"Released the page cache of {format_size(covered)} of cached models.")
@@ -47,7 +44,7 @@ def execute(args: argparse.Namespace) -> int:
         say("Dropped the page cache.")
     needs = Needs(port=settings.PORT, bind_address=settings.BIND_ADDRESS)
     checkup = full_checkup(env, needs, load=not args.no_load)
-    checkup = replace(checkup, findings=(*request.findings, *problems, *checkup.findings))
+    checkup = replace(checkup, findings=(*request.findings, *resolved.findings, *checkup.findings))
     if args.json:
         print_json(checkup.as_json())
     else:

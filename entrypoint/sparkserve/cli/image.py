@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from sparkserve.base.findings import refuse
+from sparkserve.base.findings import Refusal, warning
 from sparkserve.base.paths import project_root, working_folder
 from sparkserve.cli.lock import add_source_options, add_target_option, add_wheelhouse_option, report
 from sparkserve.cli.output import say
@@ -17,7 +17,8 @@ from sparkserve.lock.indexes import sources_for
 from sparkserve.lock.lockfile import load_lock
 from sparkserve.lock.targets import default_targets
 from sparkserve.lock.wheelhouse import fetch
-from sparkserve.plan.request import read_entries
+from sparkserve.settings.resolve import BASE_IMAGE_SETTING, base_image, read_entries, resolve_settings
+from sparkserve.settings.rules import check_not_empty
 
 _DEFAULT_IMAGE = "spark or demo for their latest image (default: spark if it has been built, else demo)"
 
@@ -88,13 +89,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _configured_base(target: str) -> str | None:
-    """As for `run`: the shell's value, else that of `.env`."""
-    name = f"{target.upper()}_BASE_IMAGE"
-    entries, _ = read_entries(working_folder())
-    base = os.environ.get(name, {entry.name: entry.value for entry in entries}.get(name))
-    if base is not None and not base.strip():
-        raise refuse("empty-env", f"{name} is empty", "Give it an image's name, or remove it.")
-    return base and base.strip()
+    """The base that `run` would build on. Other settings have no bearing on a build, and are not judged."""
+    name = BASE_IMAGE_SETTING[target]
+    shell = {key: os.environ[key] for key in (name, "ALLOW_EMPTY_ENV") if key in os.environ}
+    resolved = resolve_settings(read_entries(working_folder())[0], shell)
+    if (entry := resolved.entries.get(name)) is None:
+        return None
+    if empty := list(check_not_empty([entry], resolved.settings.ALLOW_EMPTY_ENV)):
+        raise Refusal(*empty)
+    if shell.get(name, entry.value) != entry.value:
+        message = f"{entry} is used, and not the shell's {name}"
+        say(str(warning("shadowed-env", message, "Edit that line, or pass --base IMAGE.")))
+    return base_image(resolved.settings, target)
 
 
 def _build(args: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparkserve.base.entries import NAME, Entry
+from sparkserve.base.entries import NAME, Entry, Source
 from sparkserve.plan.request import Request, host_environment, read_request
 
 
@@ -30,7 +30,7 @@ def add_setting_option(parser: argparse.ArgumentParser, setting: str, *flags: st
         dest="overrides",
         action="append",
         default=[],
-        type=lambda value: Entry(setting, value, flags[0]),
+        type=lambda value: Entry(setting, value, flags[0], Source.OPTION),
         metavar=metavar,
         help=f"sets {setting}",
     )
@@ -48,4 +48,4 @@ def _entry(text: str) -> Entry:
         raise argparse.ArgumentTypeError("write NAME=VALUE, with letters, digits and _ in the name")
     if not equals and name not in os.environ:
         raise argparse.ArgumentTypeError("write NAME=VALUE; the shell has no variable of that name")
-    return Entry(name, value if equals else os.environ[name], "-e")
+    return Entry(name, value if equals else os.environ[name], "-e", Source.OVERRIDE)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from sparkserve.base.entries import Entry
+from sparkserve.base.entries import Entry, Source
 from sparkserve.base.findings import Finding, error, nearest, warning
 from sparkserve.cli.options import add_setting_option, add_settings_options, request_from
 from sparkserve.flags.table import locked_table
@@ -79,7 +79,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ):
         add_setting_option(parser, setting, *flags.split(), metavar=metavar)
     add = parser.add_argument
-    cpu = Entry("RECIPE_DEVICE", "cpu", "--cpu")
+    cpu = Entry("RECIPE_DEVICE", "cpu", "--cpu", Source.OPTION)
     add("--cpu", dest="overrides", action="append_const", const=cpu, help="sets RECIPE_DEVICE=cpu")
     add("--nccl-debug", type=str.upper, choices=("VERSION", "WARN", "INFO", "TRACE"), help="sets NCCL_DEBUG")
     add("-j", dest="jobs", type=_positive, metavar="N", help="the most compile jobs at once")
@@ -123,7 +123,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
 
 
 def _sort(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
-    """Our words and vLLM's. Left to argparse, `-pp 2` would publish a port and `-dp 2` detach."""
+    """Part our words from vLLM's. Left to argparse, `-pp 2` would publish a port and `-dp 2` detach."""
     options, table = parser._option_string_actions, locked_table()
     ours: list[str] = []
     theirs: list[str] = []
@@ -174,13 +174,16 @@ def _our_spelling(word: str, parser: argparse.ArgumentParser) -> str | None:
 
 def request_of(args: argparse.Namespace) -> Request:
     more = [
-        Entry(SETTING_OF_VALUE[key], value, "-o") for key, value in args.values if key in SETTING_OF_VALUE
+        Entry(SETTING_OF_VALUE[key], value, "-o", Source.OPTION)
+        for key, value in args.values
+        if key in SETTING_OF_VALUE
     ]
     if args.nccl_debug:
-        more.append(Entry("NCCL_DEBUG", args.nccl_debug, "--nccl-debug"))
+        more.append(Entry("NCCL_DEBUG", args.nccl_debug, "--nccl-debug", Source.OPTION))
     if args.jobs:
-        more += [Entry(name, str(args.jobs), "-j") for name in ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL")]
-        more += [Entry(name, f"-j{args.jobs}", "-j") for name in ("NINJAFLAGS", "MAKEFLAGS")]
+        jobs = dict.fromkeys(("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL"), str(args.jobs))
+        jobs |= dict.fromkeys(("NINJAFLAGS", "MAKEFLAGS"), f"-j{args.jobs}")
+        more += [Entry(name, value, "-j", Source.OPTION) for name, value in jobs.items()]
     request = request_from(
         argparse.Namespace(config=args.config, overrides=[*args.overrides, *more]),
         args.recipe,

@@ -4,6 +4,7 @@ import argparse
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,11 +12,11 @@ from urllib.parse import urlsplit
 from sparkserve.base.findings import Refusal, refuse
 from sparkserve.base.paths import working_folder
 from sparkserve.host.servers import Server, find_server, list_servers
-from sparkserve.plan.request import read_entries
 from sparkserve.probe.target import Target, is_loopback, server_url
 from sparkserve.protocol.record import Record
 from sparkserve.protocol.state import describe
 from sparkserve.recipes.catalogue import catalogue, load_recipe
+from sparkserve.settings.resolve import read_entries, resolve_settings
 
 
 def _is_at(server: Server, url: str) -> bool:
@@ -57,11 +58,30 @@ def _deployment(name: str, record: Record) -> dict[str, Any]:
     }
 
 
-def _api_key(ours: bool) -> str | None:
-    """The key in `.env` goes only to a server that sparkserve started."""
-    entries = read_entries(working_folder())[0] if ours else []
-    saved = [entry.value for entry in entries if entry.name == "API_KEY"]
-    return os.environ.get("API_KEY", "").strip() or (saved[-1].strip() if saved else None)
+def _api_key(url: str, *, ours: bool) -> str | None:
+    """The key to send. That of the settings goes only to a server that sparkserve started."""
+    of_shell = os.environ.get("API_KEY", "").strip() or None
+    if not ours:
+        return of_shell
+    key = resolve_settings(read_entries(working_folder())[0], os.environ).api_key
+    # A server that was started with -e or --config has another key, which only the shell can supply.
+    if key is None or (of_shell not in (None, key) and _rejects(url, key)):
+        return of_shell
+    return key
+
+
+def _rejects(url: str, key: str) -> bool:
+    """Whether the server answers 401 to this key."""
+    import requests
+
+    with requests.Session() as session:
+        session.trust_env = False  # a proxy must not see the key
+        headers = {"Authorization": f"Bearer {key}".encode()}
+        try:
+            answer = session.get(f"{url}/v1/models", headers=headers, timeout=10, allow_redirects=False)
+        except requests.RequestException:
+            return False  # the probe's first request meets the same fault, and reports it
+    return answer.status_code == HTTPStatus.UNAUTHORIZED
 
 
 def known_models() -> dict[str, frozenset[str]]:
@@ -89,7 +109,7 @@ def find_target(args: argparse.Namespace) -> Target:
     stated = getattr(args, "capabilities", None) or (record.recipe.capabilities if record else None)
     return Target(
         url,
-        api_key=_api_key(ours=record is not None),
+        api_key=_api_key(url, ours=record is not None),
         model=args.model,
         timeout_s=args.timeout,
         extra_body=args.extra_body,

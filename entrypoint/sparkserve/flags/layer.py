@@ -10,7 +10,7 @@ from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, Refusal, error, refuse, warning
 from sparkserve.base.yamlfile import load_yaml
 from sparkserve.flags.table import Flag, FlagTable
-from sparkserve.flags.values import JSON_TYPES, BadValue, as_text, convert
+from sparkserve.flags.values import FORK_ONLY, JSON_TYPES, BadValue, as_text, convert
 from sparkserve.flags.words import Argument, matches, pasted_punctuation, split_words, unknown_flag
 
 Layer = dict[str, Argument]
@@ -22,7 +22,7 @@ _DROPPED_CHOICES = {("--linear-backend", "exllama")}
 def from_words(
     words: Sequence[str], origin: str, table: FlagTable, folder: Path
 ) -> tuple[Layer, list[Finding]]:
-    """`folder` is where a relative `--config` file is looked for."""
+    """Read flags from command-line words. `folder` is where a relative `--config` file is looked for."""
     arguments, findings = split_words(words, origin, table)
     layer, problems = _collect(arguments, table, folder)
     return layer, findings + problems
@@ -31,7 +31,7 @@ def from_words(
 def from_mapping(
     mapping: Mapping[str, Any], where: Callable[[str], str], table: FlagTable, folder: Path | None
 ) -> tuple[Layer, list[Finding]]:
-    """A list is several values, unless the flag takes JSON. Null leaves the flag out."""
+    """Read flags from a mapping. A list is several values, unless the flag takes JSON; null is no flag."""
     arguments: list[Argument] = []
     findings: list[Finding] = []
     for key, value in mapping.items():
@@ -69,7 +69,8 @@ def check_values(argument: Argument, table: FlagTable) -> list[Finding]:
             meant_as_json = bad.code == "bad-json" and text.lstrip().startswith(("{", "["))
             sure = table.exact or meant_as_json or bad.code == "bad-value"
             message = f"{argument} {bad.reason} ({argument.origin})"
-            findings.append((error if sure else warning)(bad.code, message, bad.fix))
+            fix = FORK_ONLY.get(bad.key, bad.fix) if sure else bad.fix
+            findings.append((error if sure else warning)(bad.code, message, fix))
     return findings
 
 
@@ -154,7 +155,7 @@ def _collect(
 
 
 def _read_config(config: Argument, table: FlagTable, folder: Path | None) -> tuple[Layer, list[Finding]]:
-    """The file's flags join the plan, so the engine never needs the file."""
+    """Read a `--config` file's flags into the plan, so that the engine never needs the file."""
     name = config.values[0]
     try:
         if folder is None:

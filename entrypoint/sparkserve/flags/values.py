@@ -20,10 +20,20 @@ _EXPECTED = {
 }
 
 
+FORK_ONLY = {
+    "--mxfp4-backend": "Remove it; only a fork has this flag.",
+    "--mxfp4-layers": "Remove it; only a fork has this flag.",
+    "table_memory": "Remove it; only a fork has this key. Our engram-disk mod keeps the tables on disk.",
+}
+"""Advice that beats the nearest spelling, by the flag or JSON key that vLLM certainly lacks."""
+
+
 class BadValue(ValueError):
-    def __init__(self, code: str, reason: str, fix: str) -> None:
+    """vLLM's parser would reject the value. `key` is the JSON key at fault, if one is."""
+
+    def __init__(self, code: str, reason: str, fix: str, key: str = "") -> None:
         super().__init__(reason)
-        self.code, self.reason, self.fix = code, reason, fix
+        self.code, self.reason, self.fix, self.key = code, reason, fix, key
 
 
 def as_text(value: object) -> str:
@@ -32,7 +42,10 @@ def as_text(value: object) -> str:
 
 
 def size(text: str) -> int:
-    """`8k` is 8000 and `8K` is 8192. Only the lower-case suffixes take a fraction."""
+    """Read a number with a size suffix.
+
+    `8k` is 8000 and `8K` is 8192. Only the lower-case suffixes take a fraction.
+    """
     match = _SIZE.fullmatch(text.strip())
     if match is None:
         return int(text)
@@ -115,5 +128,5 @@ def _config(flag: Flag, text: str) -> dict[str, Any]:
         raise BadValue("bad-json", "is not a JSON object", """Write it like '{"key": "value"}'.""")
     for key in value:
         if flag.keys and key not in flag.keys:
-            raise BadValue("unknown-json-key", f"has the unknown key {key!r}", suggest(key, flag.keys))
+            raise BadValue("unknown-json-key", f"has the unknown key {key!r}", suggest(key, flag.keys), key)
     return value

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from sparkserve.base.entries import REDACTED, clip, is_secret
 from sparkserve.base.findings import Finding, error, nearest, warning
 from sparkserve.flags.table import Flag, FlagTable
-from sparkserve.flags.values import size
+from sparkserve.flags.values import FORK_ONLY, size
 
 SECRET_FLAGS = {"--api-key": "API_KEY", "--hf-token": "HF_TOKEN"}
 MAX_WORDS = 1_000
@@ -20,6 +21,19 @@ _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _INVISIBLE = "\u00a0\u200b\u202f\ufeff"
 
 
+class FlagSource(Enum):
+    """The kind of place that a planned flag came from."""
+
+    DEFAULT = auto()
+    RECIPE = auto()
+    SETTING = auto()
+    """The user's value of the setting that stands for this flag."""
+    EXTRA_ARGS = auto()
+    AFTER_DASHES = auto()
+    KEY_CHECK = auto()
+    """Added because the server has a key."""
+
+
 @dataclass(frozen=True)
 class Argument:
     """One flag with its values."""
@@ -27,10 +41,13 @@ class Argument:
     flag: Flag
     values: tuple[str, ...]
     origin: str
+    """Where it came from, for people to read. Logic goes by `source`."""
     on: bool = True
     """False for a switch in its negative spelling."""
     dotted: bool = False
     """Given key by key, as `--flag.key value`; the value is the JSON that those keys make."""
+    source: FlagSource | None = field(default=None, compare=False)
+    """None until it joins a plan's flags."""
 
     @property
     def name(self) -> str:
@@ -59,7 +76,8 @@ def unknown_flag(name: str, origin: str, table: FlagTable) -> Finding:
     guess = nearest(name, table.spellings, 0.7) or nearest(f"-{name}", table.spellings, 0.9)
     fix = f"Did you mean {guess}?" if guess else "Remove it."
     if table.exact:
-        return error("unknown-flag", f"vLLM {table.vllm} has no flag {clip(name)} ({origin})", fix)
+        message = f"vLLM {table.vllm} has no flag {clip(name)} ({origin})"
+        return error("unknown-flag", message, FORK_ONLY.get(name, fix))
     message = f"{clip(name)} is unknown to vLLM {table.vllm}, and is passed on unchecked ({origin})"
     return warning("unknown-flag", message, f"Nothing, if this image or a mod adds it. Otherwise: {fix}")
 
@@ -72,7 +90,7 @@ def matches(name: str, table: FlagTable) -> list[str]:
 
 
 def pasted_punctuation(words: Sequence[str], origin: str) -> Finding | None:
-    """Forums and word processors turn `--` into a long dash and quotes into curly ones."""
+    """Find the long dashes and curly quotes that forums and word processors put in a command."""
     for word in filter(None, words):
         name = word.partition("=")[0] if word[0] in "-" + _LONG_DASHES and " " not in word else ""
         value = word.partition("=")[2] if name else word
@@ -90,7 +108,10 @@ def pasted_punctuation(words: Sequence[str], origin: str) -> Finding | None:
 
 
 def split_words(words: Sequence[str], origin: str, table: FlagTable) -> tuple[list[Argument], list[Finding]]:
-    """Check spelling and arity. Repeats are kept, and values are not yet converted."""
+    """Split words into flags with their values.
+
+    Check spelling and arity. Repeats are kept, and values are not yet converted.
+    """
     if len(words) > MAX_WORDS:
         return [], [error("too-many-arguments", f"{origin} has over {MAX_WORDS:,} words", "Shorten it.")]
     if pasted := pasted_punctuation(words, origin):
@@ -109,7 +130,7 @@ def split_words(words: Sequence[str], origin: str, table: FlagTable) -> tuple[li
 
 
 def _expand_levels(words: Sequence[str]) -> Iterator[str]:
-    """`-O3`, `-O=3` and `-O 3`."""
+    """Write `-O3`, `-O=3` and `-O 3` as the long flag."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word == "-O" and following in ("0", "1", "2", "3"):
             yield "--optimization-level"

@@ -3,9 +3,9 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, replace
 
+from sparkserve.base.console import Say as Say
 from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import refuse, warning
 from sparkserve.host import layers
@@ -16,8 +16,7 @@ from sparkserve.image.tags import require_image
 from sparkserve.plan.image_choice import Engine, engine_file, remembered
 from sparkserve.plan.launch import Launch
 from sparkserve.recipes.schema import Image
-
-Say = Callable[[str], None]
+from sparkserve.settings.resolve import base_image
 
 
 def image_for(launch: Launch, say: Say, *, afresh: bool = False) -> str:
@@ -54,11 +53,8 @@ def _engine_image(launch: Launch, say: Say, afresh: bool) -> str:
         if not docker.inspect("image", base) or (afresh and not recipe.image.is_local_tag):
             _pull(recipe.image, say)
     else:
-        target, system = (
-            ("spark", settings.SPARK_BASE_IMAGE)
-            if recipe.device == "gpu"
-            else ("demo", settings.DEMO_BASE_IMAGE)
-        )
+        target = "spark" if recipe.device == "gpu" else "demo"
+        system = base_image(settings, target)
         base = (
             build_image(BuildOptions(target, system, no_cache=True))
             if afresh

@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from sparkserve.base.entries import INHERITED, Entry, shown
+from sparkserve.base.entries import Entry, Source, shown
 from sparkserve.base.findings import Finding, Refusal, error
+from sparkserve.base.yamlfile import Document
 from sparkserve.flags.layer import long_name
 from sparkserve.flags.table import FlagTable, locked_table
 from sparkserve.flags.words import SECRET_FLAGS
 from sparkserve.plan.image_choice import Choice, choose_image
 from sparkserve.plan.request import Request
-from sparkserve.plan.sizes import SHARE, SHARE_IN_GB
+from sparkserve.plan.sizes import SHARE, SHARE_IN_GB, written_share
 from sparkserve.recipes import script_mods
 from sparkserve.recipes.catalogue import LoadedRecipe, catalogue, load_recipe, read_foreign
 from sparkserve.recipes.foreign.translate import SETTING_OF_VALUE, UserChoices, dropped_to_one_gpu
 from sparkserve.recipes.mods import CPU_MOD, known_mods
 from sparkserve.recipes.schema import Recipe, Scalar
 from sparkserve.recipes.settings import resolve_recipe_settings
+from sparkserve.settings.eugr import LAUNCHERS_ENV
 from sparkserve.settings.general import FLAG_SETTINGS, Settings
 
 # What the CPU engine needs and a recipe written for a GPU does not say.
@@ -30,16 +33,24 @@ _SHARE_SETTING, _SIZE_SETTING = "GPU_MEMORY_UTILIZATION", "TENSOR_PARALLEL_SIZE"
 
 @dataclass(frozen=True)
 class AdaptedRecipe:
+    """A recipe that fits one request. Later steps read its fields, whatever format the file had."""
+
     loaded: LoadedRecipe
     table: FlagTable
     given: dict[str, Entry]
     """The user's entries, less those that the recipe has taken up."""
     findings: list[Finding]
+    default_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that the recipe's usual launcher supplies. Any other source of one is stronger."""
+    drops_ray: bool = False
+    """A request for Ray is left out with a warning, and not refused."""
+    written_share: float | None = None
+    """The file's memory share (0 for none), where the user's may have taken its place in `args`."""
 
 
 @cache
 def shipped_recipes() -> tuple[Recipe, ...]:
-    """A broken one is reported when it is the one in use."""
+    """The catalogue's recipes that load. A broken one is reported when it is the one in use."""
     recipes = []
     for path in catalogue().values():
         try:
@@ -52,56 +63,81 @@ def shipped_recipes() -> tuple[Recipe, ...]:
 def adapt_recipe(
     loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry], nodes: int | None
 ) -> AdaptedRecipe:
-    """`nodes` is None for as many as the recipe asks for. Raises `Refusal` where no command can be made."""
-    given, findings = dict(given), []
+    """Fit the recipe to `nodes` machines, or to as many as it asks for if that is None.
 
-    def choose(candidate: LoadedRecipe) -> Choice:
-        candidate, problems = script_mods.resolve(
-            candidate, request.more_mods, settings.SKIP_MODS, request.folder
-        )
-        choice = choose_image(
-            candidate, given["RECIPE_IMAGE"] if settings.RECIPE_IMAGE else None, request.image
-        )
-        return replace(choice, findings=[*problems, *choice.findings])
-
+    Raises `Refusal` where no command can be made.
+    """
     if loaded.foreign and loaded.path:
-        situation = _situation(loaded, request, settings, given, nodes)
-        choice = choose(read_foreign(loaded.foreign, loaded.path, locked_table(), situation))
-        if not choice.table.locked:  # another vLLM may abbreviate, negate and count values differently
-            choice = choose(read_foreign(loaded.foreign, loaded.path, choice.table, situation))
-        if SHARE_IN_GB[2:] in loaded.recipe.args and _SHARE_SETTING in given:
-            if "gpu_memory_utilization" in situation.values:
-                del given[_SHARE_SETTING]
-            else:
-                choice = replace(choice, loaded=_without_flag(choice.loaded, SHARE_IN_GB))
-    else:
-        choice = choose(loaded)
-        for name in request.values:
-            message = f"-o {name} is for the `defaults` of an eugr or sparkrun recipe"
-            findings.append(error("unused-option", message, "Use -e NAME=VALUE for this recipe's settings."))
-        recipe = loaded.recipe
-        if request.solo and recipe.nodes > 1 and not recipe.cluster_only and _SIZE_SETTING not in given:
-            given[_SIZE_SETTING] = Entry(_SIZE_SETTING, "1", "--solo")
-            findings.append(dropped_to_one_gpu(recipe.nodes, loaded.document.where("nodes")))
-    fitted = _with_known_size(_on_device(choice, settings.RECIPE_DEVICE, nodes))
-    return AdaptedRecipe(fitted, choice.table, given, [*choice.findings, *findings])
+        return _adapt_foreign(loaded, loaded.foreign, loaded.path, request, settings, given, nodes)
+    choice = _choose(loaded, request, settings, given)
+    given, findings, recipe = dict(given), list(choice.findings), loaded.recipe
+    for name in request.values:
+        message = f"-o {name} is for the `defaults` of an eugr or sparkrun recipe"
+        findings.append(error("unused-option", message, "Use -e NAME=VALUE for this recipe's settings."))
+    if request.solo and recipe.nodes > 1 and not recipe.cluster_only and _SIZE_SETTING not in given:
+        given[_SIZE_SETTING] = Entry(_SIZE_SETTING, "1", "--solo", Source.OPTION)
+        findings.append(dropped_to_one_gpu(recipe.nodes, loaded.document.where("nodes")))
+    fitted = _with_known_size(_on_device(choice, settings.RECIPE_DEVICE or recipe.device, nodes))
+    return AdaptedRecipe(fitted, choice.table, given, findings)
 
 
-def _situation(
+def _adapt_foreign(
+    loaded: LoadedRecipe,
+    source: Document,
+    path: Path,
+    request: Request,
+    settings: Settings,
+    given: Mapping[str, Entry],
+    nodes: int | None,
+) -> AdaptedRecipe:
+    """Translate the file for this request. Whatever else sets it apart becomes a field of the result."""
+    choices = _user_choices(loaded, request, settings, given, nodes)
+    # The image's own vLLM reads the command: another one may abbreviate, negate and count differently.
+    table = _choose(loaded, request, settings, given).table
+    choice = _choose(read_foreign(source, path, table, choices), request, settings, given)
+    if replace(choice.table, exact=table.exact) != table:  # the file's `overrides` chose another image
+        choice = _choose(read_foreign(source, path, choice.table, choices), request, settings, given)
+    given = dict(given)
+    if SHARE_IN_GB[2:] in loaded.recipe.args and _SHARE_SETTING in given:
+        if "gpu_memory_utilization" in choices.values:
+            del given[_SHARE_SETTING]
+        else:
+            choice = replace(choice, loaded=_without_flag(choice.loaded, SHARE_IN_GB))
+    recipe = choice.loaded.recipe
+    device = settings.RECIPE_DEVICE or ("cpu" if CPU_MOD in recipe.mods else recipe.device)
+    return AdaptedRecipe(
+        _with_known_size(_on_device(choice, device, nodes)),
+        choice.table,
+        given,
+        choice.findings,
+        default_env=LAUNCHERS_ENV if device == "gpu" else {},
+        drops_ray=True,
+        written_share=written_share(loaded) or 0.0,
+    )
+
+
+def _choose(loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry]) -> Choice:
+    """Locate the recipe's run.sh mods, and choose its image."""
+    located, problems = script_mods.resolve(loaded, request.more_mods, settings.SKIP_MODS, request.folder)
+    choice = choose_image(located, given["RECIPE_IMAGE"] if settings.RECIPE_IMAGE else None, request.image)
+    return replace(choice, findings=[*problems, *choice.findings])
+
+
+def _user_choices(
     loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry], nodes: int | None
 ) -> UserChoices:
-    """The user's settings reach the template too, which may use one value in several flags."""
-    tuned, accepted, _ = resolve_recipe_settings(loaded.recipe, given, locked_table())
+    """The user's settings as values for a foreign file's template, which may use one in several flags."""
+    typed, accepted, _ = resolve_recipe_settings(loaded.recipe, given, locked_table())
     values: dict[str, Any] = dict(request.values)
     for key, name in SETTING_OF_VALUE.items():
         if name in (accepted if name in FLAG_SETTINGS else given):
-            value = tuned[name] if name in FLAG_SETTINGS else getattr(settings, name)
+            value = typed[name] if name in FLAG_SETTINGS else getattr(settings, name)
             if re.fullmatch(r"[\w.:/-]+", str(value)):
                 values[key] = value
     if SHARE_IN_GB[2:] in loaded.recipe.args and (share := values.pop("gpu_memory_utilization", 0)) > 1:
         values["gpu_memory_utilization"] = f"{share:g}"
     variables = {
-        name: entry.value for name, entry in given.items() if entry.origin != INHERITED or name == "API_KEY"
+        name: entry.value for name, entry in given.items() if not entry.inherited or name == "API_KEY"
     }
     return UserChoices(nodes, values, variables)
 
@@ -110,9 +146,8 @@ def _without_flag(loaded: LoadedRecipe, name: str) -> LoadedRecipe:
     return loaded.changed(args={key: value for key, value in loaded.recipe.args.items() if key != name[2:]})
 
 
-def _on_device(choice: Choice, device: str | None, nodes: int | None) -> LoadedRecipe:
+def _on_device(choice: Choice, device: str, nodes: int | None) -> LoadedRecipe:
     loaded, recipe = choice.loaded, choice.loaded.recipe
-    device = device or ("cpu" if loaded.foreign and CPU_MOD in recipe.mods else recipe.device)
     others = [mod for mod in recipe.mods if mod != CPU_MOD]
     if device == recipe.device:
         return loaded
@@ -121,7 +156,8 @@ def _on_device(choice: Choice, device: str | None, nodes: int | None) -> LoadedR
     # Another image may have a CPU platform of its own, or a vLLM that ours does not fit.
     fits = choice.table.vllm.partition("+")[0] == known_mods()[CPU_MOD].vllm
     ours = fits and not (choice.engine and choice.engine.has_platform)
-    return replace(loaded, recipe=on_cpu(recipe, solo=nodes == 1)).changed(mods=[*others, *[CPU_MOD] * ours])
+    mods = [*others, CPU_MOD] if ours else others
+    return replace(loaded, recipe=on_cpu(recipe, solo=nodes == 1)).changed(mods=mods)
 
 
 def on_cpu(recipe: Recipe, *, solo: bool) -> Recipe:
@@ -138,7 +174,7 @@ def on_cpu(recipe: Recipe, *, solo: bool) -> Recipe:
 
 
 def without_secrets(recipe: Recipe) -> Recipe:
-    """A launch's recipe goes into records and reports. A key written in the file stays behind."""
+    """The recipe less any key written in its file, so that it can go into records and reports."""
     args = {
         key: value
         for key, value in recipe.args.items()
@@ -149,7 +185,7 @@ def without_secrets(recipe: Recipe) -> Recipe:
 
 
 def _with_known_size(loaded: LoadedRecipe) -> LoadedRecipe:
-    """Where the catalogue knows the model's size, weights that cannot fit are refused before the download."""
+    """Add the model's size from the catalogue, so that weights too large are refused before the download."""
     model = loaded.recipe.model
     if model.size_gb is not None:
         return loaded

@@ -20,10 +20,13 @@ class Access:
     findings: list[Finding]
 
 
-def plan_access(
+def settle_address(
     arguments: Arguments, ports: tuple[Published, ...], default_port: int, has_key: bool
-) -> Access:
-    """Behind a published port vLLM listens on every address of the container, and Docker on the user's."""
+) -> tuple[Access, Arguments]:
+    """Decide the address, and return the flags that go with it.
+
+    Behind a published port vLLM listens on every address of the container, and Docker on the user's.
+    """
     host, origin = str(arguments.value("--host")), arguments.flags["--host"].origin
     port = arguments.value("--port")
     port = default_port if port is None else port
@@ -46,11 +49,12 @@ def plan_access(
         else:
             message = f"no -p leads to port {listen[1]}, where the server listens"
             findings.append(error("bad-publish", message, f"Pass -p {ports[0].outer}:{listen[1]}"))
+        arguments = arguments.copy()
         arguments.flags["--host"] = replace(arguments.flags["--host"], values=(ALL_ADDRESSES,))
     if not _is_local(host) and not has_key:
         message = f"the server listens on {host} ({origin}) with no key, so anyone who reaches it can use it"
         findings.append(warning("open-port", message, "Set API_KEY, or BIND_ADDRESS=127.0.0.1."))
-    return Access(host, port, listen, ports, findings)
+    return Access(host, port, listen, ports, findings), arguments
 
 
 def _is_local(host: str) -> bool:
@@ -58,3 +62,13 @@ def _is_local(host: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False  # a host name
+
+
+# Earlier names.
+def plan_access(
+    arguments: Arguments, ports: tuple[Published, ...], default_port: int, has_key: bool
+) -> Access:
+    """Do as `settle_address` does, but change `arguments` in place."""
+    access, settled = settle_address(arguments, ports, default_port, has_key)
+    arguments.flags.update(settled.flags)
+    return access

@@ -13,7 +13,7 @@ from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.flags.layer import Layer, from_mapping, from_words, long_name, merge_json
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.values import BadValue, as_text, convert
-from sparkserve.flags.words import SECRET_FLAGS, Argument, matches
+from sparkserve.flags.words import SECRET_FLAGS, Argument, FlagSource, matches
 from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.templates import names_in, render
 from sparkserve.settings.general import FLAG_SETTINGS
@@ -39,6 +39,8 @@ SETTING_OF = GENERAL_FLAGS | {flag: setting for setting, flag in FLAG_SETTINGS.i
 
 @dataclass
 class Arguments:
+    """The flags so far. `put` and the `add_` methods change it, so a planning step calls them on a `copy`."""
+
     loaded: LoadedRecipe
     table: FlagTable
     folder: Path
@@ -57,9 +59,18 @@ class Arguments:
         except BadValue:
             return None
 
-    def put(self, name: str, value: Any, origin: str) -> None:
+    def copy(self) -> "Arguments":
+        return self.without()
+
+    def without(self, *names: str) -> "Arguments":
+        """A copy that lacks these flags."""
+        flags = {name: argument for name, argument in self.flags.items() if name not in names}
+        return replace(self, flags=flags, findings=list(self.findings), from_user=set(self.from_user))
+
+    def put(self, name: str, value: Any, origin: str, source: FlagSource | None = None) -> None:
+        """Set one flag, over any earlier value."""
         layer, findings = from_mapping({name: value}, lambda _: origin, self.table, self.folder)
-        self.flags |= layer
+        self.flags |= _from(source, layer)
         self.findings += findings
 
     def add_recipe(self, context: Mapping[str, Any]) -> None:
@@ -74,10 +85,12 @@ class Arguments:
                 self.findings += refusal.findings
         layer, findings = from_mapping(rendered, where, self.table, self.folder)
         # The `args` beside an image's own command only describe it, so they cannot make a start fail.
-        self.flags |= self._admit(layer, [] if self.loaded.recipe.own_command else findings)
+        self.flags |= self._admit(
+            layer, [] if self.loaded.recipe.own_command else findings, FlagSource.RECIPE
+        )
 
     def add_settings(self, values: Mapping[str, Any], from_user: Mapping[str, Entry]) -> None:
-        """A user's setting replaces the recipe's flag. The recipe's default only fills a gap."""
+        """Add the settings' flags. The user's value replaces the recipe's flag; a default fills a gap."""
         for setting, name in FLAG_SETTINGS.items():
             if setting not in values or (setting not in from_user and name in self.flags):
                 continue
@@ -86,15 +99,16 @@ class Arguments:
                 value = re.split(r"[,\s]+", as_text(value).strip(", "))
             if setting in from_user:
                 self.from_user.add(name)
-                origin = f"{setting}, {from_user[setting].origin}"
+                self.put(name, value, f"{setting}, {from_user[setting].origin}", FlagSource.SETTING)
             else:
-                origin = self.loaded.document.where("settings", setting)
-            self.put(name, value, origin)
+                self.put(name, value, self.loaded.document.where("settings", setting), FlagSource.RECIPE)
 
     def add_extra(self, entry: Entry) -> None:
-        """Rule 3: EXTRA_VLLM_ARGS only adds."""
+        """Add the flags of EXTRA_VLLM_ARGS, and refuse each one that is set already."""
         origin = f"EXTRA_VLLM_ARGS, {entry.origin}"
-        for name, argument in self._admit(*self._read_extra(entry.value, origin)).items():
+        for name, argument in self._admit(
+            *self._read_extra(entry.value, origin), FlagSource.EXTRA_ARGS
+        ).items():
             current = self.flags.get(name)
             if current is None and name not in GENERAL_FLAGS:
                 self.flags[name] = argument
@@ -109,8 +123,9 @@ class Arguments:
                 self.findings.append(error("extra-args-override", message, fix))
 
     def add_passthrough(self, words: Sequence[str]) -> None:
-        """Words after `--` are a deliberate edit: they replace any flag but an essential one."""
-        for name, argument in self._admit(*from_words(words, AFTER_DASHES, self.table, Path())).items():
+        """Add the words after `--`. As a deliberate edit, they replace any flag but an essential one."""
+        layer, findings = from_words(words, AFTER_DASHES, self.table, Path())
+        for name, argument in self._admit(layer, findings, FlagSource.AFTER_DASHES).items():
             current = self.flags.get(name)
             if current and argument.flag.repeats:
                 argument = replace(argument, values=current.values + argument.values)
@@ -145,12 +160,12 @@ class Arguments:
             return {}, [error("bad-quoting", f"cannot split {origin}: {problem}", "Close every quote.")]
         return from_words(words, origin, self.table, self.folder)
 
-    def _admit(self, layer: Layer, findings: list[Finding]) -> Layer:
+    def _admit(self, layer: Layer, findings: list[Finding], source: FlagSource) -> Layer:
         self.findings += findings
         for name in layer.keys() & _RESERVED.keys():
             message = f"{layer[name]} is not free to set ({layer[name].origin})"
             self.findings.append(error("reserved-flag", message, _RESERVED[name]))
-        return {name: argument for name, argument in layer.items() if name not in _RESERVED}
+        return {name: argument for name, argument in _from(source, layer).items() if name not in _RESERVED}
 
     def _is_essential(self, name: str) -> bool:
         return name in ALWAYS_ESSENTIAL or any(self._means(key, name) for key in self.loaded.recipe.essential)
@@ -173,3 +188,7 @@ class Arguments:
         return (
             f"No setting changes it: pass it to run-recipe.sh after --, or edit {self.loaded.document.label}."
         )
+
+
+def _from(source: FlagSource | None, layer: Layer) -> Layer:
+    return {name: replace(argument, source=source) for name, argument in layer.items()}

@@ -21,7 +21,7 @@ class Volume:
 
     @classmethod
     def parse(cls, text: str) -> "Volume":
-        """Raises ValueError with the reason."""
+        """Read the option's text. Raises ValueError with the reason."""
         source, target, mode, *rest = (*text.split(":"), "", "")[: max(3, text.count(":") + 1)]
         if rest or not source or not target.startswith("/") or mode not in ("", "ro", "rw"):
             raise ValueError("write SOURCE:/TARGET or SOURCE:/TARGET:ro")

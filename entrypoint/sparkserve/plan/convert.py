@@ -12,10 +12,10 @@ from sparkserve.flags.table import locked_table
 from sparkserve.flags.values import JSON_TYPES
 from sparkserve.plan.adapt import on_cpu, without_secrets
 from sparkserve.recipes.catalogue import LoadedRecipe
-from sparkserve.recipes.foreign.variables import LAUNCHERS_ENV
 from sparkserve.recipes.mods import CPU_MOD, known_mods
 from sparkserve.recipes.schema import Recipe
 from sparkserve.recipes.script_mods import locate, mod_name
+from sparkserve.settings.eugr import LAUNCHERS_ENV
 from sparkserve.settings.general import FLAG_SETTINGS
 
 
@@ -33,9 +33,8 @@ def convert(loaded: LoadedRecipe) -> tuple[str, list[Finding]]:
             warning("secret-left-out", message, "Put them in .env, as API_KEY, HF_TOKEN or by name.")
         )
     if loaded.foreign.data.get("overrides"):
-        message = (
-            f"only the `overrides` that hold on {recipe.nodes} node{'s' * (recipe.nodes > 1)} are written"
-        )
+        nodes = "1 node" if recipe.nodes == 1 else f"{recipe.nodes} nodes"
+        message = f"only the `overrides` that hold on {nodes} are written"
         findings.append(warning("key-not-followed", message, "Keep a copy for each other layout."))
 
     recipe = _with_mods_located(recipe, loaded)
@@ -60,7 +59,7 @@ def convert(loaded: LoadedRecipe) -> tuple[str, list[Finding]]:
 
 
 def _with_mods_located(recipe: Recipe, loaded: LoadedRecipe) -> Recipe:
-    """The new file may lie anywhere, so a mod that is here gets its full path."""
+    """Give each run.sh mod that is on this machine its full path, since the new file may lie anywhere."""
     ours, scripts = [], []
     for reference in recipe.script_mods:
         found = locate(reference, loaded.path, loaded.path.parent) if loaded.path else None

@@ -19,6 +19,8 @@ from sparkserve.recipes.script_mods import files_of, mod_name
 
 @dataclass(frozen=True)
 class Engine:
+    """What the launcher saw of the vLLM in an image."""
+
     image_id: str
     """The image, with the recipe's wheels and mods, that was looked at."""
     flags: str | None
@@ -41,7 +43,7 @@ machine lacks it, or that only our own engine can run (plain Compose and native 
 
 
 def engine_file(recipe: Recipe) -> Path:
-    """Editing a mod makes its earlier table unknown again."""
+    """The file that remembers what was seen in the recipe's image. Editing a mod changes its name."""
     mods = [Path(mod) for mod in recipe.script_mods]
     files = [
         file for mod in mods for file in (files_of(mod) if mod.is_dir() else [mod]) if os.path.lexists(file)
@@ -55,7 +57,7 @@ def engine_file(recipe: Recipe) -> Path:
 
 
 def remembered(recipe: Recipe) -> Engine | None:
-    """None also for a damaged file, which the next start writes anew."""
+    """What an earlier start saw in the image. None also for a damaged file, which a start writes anew."""
     try:
         engine = Engine(**json.loads(engine_file(recipe).read_bytes()))
         return engine if engine.table else None
@@ -72,6 +74,8 @@ _PUBLISHED = {"vllm-node": "eugr/spark-vllm:latest", "vllm-node-b12x": "eugr/spa
 
 @dataclass(frozen=True)
 class Choice:
+    """A recipe with its image decided, and the flag table that goes with that image."""
+
     loaded: LoadedRecipe
     table: FlagTable
     engine: Engine | None
@@ -79,7 +83,7 @@ class Choice:
 
 
 def choose_image(loaded: LoadedRecipe, named: Entry | None, seen: ImageKnowledge) -> Choice:
-    """`named` is RECIPE_IMAGE, if it is set."""
+    """Decide between the recipe's image and ours. `named` is RECIPE_IMAGE, if it is set."""
     image, where = loaded.recipe.image, loaded.document.where("image")
     findings: list[Finding] = []
     if named:
@@ -162,9 +166,9 @@ def _needs_launcher(loaded: LoadedRecipe, where: str) -> Finding:
     what = f"the image {recipe.image.name} ({where})" if recipe.image else "an image with its mods and wheels"
     fix = "Start it with ./run-recipe.sh, without --native."
     if not recipe.own_command and not recipe.wheels:
-        fix += f" To try it on our engine alone, set RECIPE_IMAGE={OURS}" + " and SKIP_MODS=all" * bool(
-            recipe.script_mods
-        )
+        fix += f" To try it on our engine alone, set RECIPE_IMAGE={OURS}"
+        if recipe.script_mods:
+            fix += " and SKIP_MODS=all"
     return error("needs-image", f"{loaded.name} needs {what}, which plain Compose and native mode lack", fix)
 
 

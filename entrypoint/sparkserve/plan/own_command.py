@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from sparkserve.base.entries import Entry
 from sparkserve.base.findings import Finding, error
-from sparkserve.flags.words import Argument
+from sparkserve.flags.words import Argument, FlagSource
 from sparkserve.plan.arguments import SETTING_OF, Arguments
 from sparkserve.plan.sizes import SHARE
 from sparkserve.recipes.schema import Image
@@ -37,7 +37,7 @@ def own_command(
             continue
         if flag == "--tensor-parallel-size" and argument.values == ("1",):
             continue  # such a recipe has one node anyway
-        as_setting = argument.origin.startswith(f"{setting}, ") or flag not in arguments.from_user
+        as_setting = argument.source is FlagSource.SETTING or flag not in arguments.from_user
         if setting in carried and as_setting and len(argument.values) == 1:
             continue
         if image.takes_args:
@@ -48,7 +48,7 @@ def own_command(
 
 
 def _refusal(name: str, argument: Argument, setting: str | None) -> Finding:
-    if argument.origin == "API_KEY":
+    if argument.source is FlagSource.KEY_CHECK:
         return error(
             "not-honoured",
             f"{name} cannot honour API_KEY: its image takes no flags, "

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkserve.base.findings import Finding, error, warning
-from sparkserve.flags.values import suggest
+from sparkserve.flags.values import FORK_ONLY, suggest
 from sparkserve.flags.words import Argument
 from sparkserve.plan.arguments import Arguments
 from sparkserve.recipes.mods import Mod, known_mods
@@ -81,29 +81,11 @@ PITFALLS = (
     ),
 )
 
-# Advice that beats the nearest spelling, by a word in the finding.
-_FORK_ONLY = {
-    "--mxfp4-backend": "Remove it; only a fork has this flag.",
-    "--mxfp4-layers": "Remove it; only a fork has this flag.",
-    "'table_memory'": "Remove it; only a fork has this key. Our engram-disk mod keeps the tables on disk.",
-}
-
 # With one of these, a plugin may add names that no table can list.
 _PLUGIN_FLAGS = {
     "--tool-call-parser": "--tool-parser-plugin",
     "--reasoning-parser": "--reasoning-parser-plugin",
 }
-
-
-def advise(finding: Finding) -> Finding:
-    for word, fix in _FORK_ONLY.items():
-        if (
-            finding.level == "error"
-            and word in finding.message
-            and finding.code in ("unknown-flag", "unknown-json-key")
-        ):
-            return Finding(finding.level, finding.code, finding.message, fix)
-    return finding
 
 
 def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Finding]:
@@ -119,7 +101,7 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
             message = f"{argument} fails in vLLM {arguments.table.vllm}: {pitfall.reason} ({argument.origin})"
             yield report("fails-on-spark", message, pitfall.fix)
         elif _PLUGIN_FLAGS.get(name) not in arguments.flags:
-            for code, reason, fix in _unknown_names(argument, value, mods):
+            for code, reason, fix in _unknown_names(argument, value, mods, arguments.table.exact):
                 yield report(code, f"{argument} {reason} ({argument.origin})", fix)
     for reason, fix in _bad_pairs(arguments):
         yield report("flag-conflict", reason, fix)
@@ -127,13 +109,13 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
 
 
 def _may_be_ours(arguments: Arguments) -> bool:
-    """The pitfalls are those of the locked vLLM, and a local tag may yet fall back to it."""
+    """Whether the locked vLLM, whose pitfalls these are, may run it. A local tag can fall back to ours."""
     image = arguments.loaded.recipe.image
     return image is None or (arguments.table.locked and image.is_local_tag)
 
 
 def _missing_files(arguments: Arguments) -> Iterator[Finding]:
-    """A foreign recipe's mods may have been the ones to supply a file."""
+    """Warn of a file that a foreign recipe names, and that its skipped mods may have supplied."""
     if arguments.loaded.recipe.needs_container or not arguments.loaded.foreign:
         return
     for name in ("--chat-template", *_PLUGIN_FLAGS.values()):
@@ -162,7 +144,9 @@ def provided(mods: Sequence[Mod], flag: str) -> list[str]:
     return [name for mod in mods for name in mod.provides.get(flag[2:], ())]
 
 
-def _unknown_names(argument: Argument, value: Any, mods: Sequence[Mod]) -> Iterator[tuple[str, str, str]]:
+def _unknown_names(
+    argument: Argument, value: Any, mods: Sequence[Mod], exact: bool
+) -> Iterator[tuple[str, str, str]]:
     flag = argument.flag
     if flag.names and isinstance(value, str):
         known = [*flag.names, *provided(mods, flag.name)]
@@ -173,7 +157,8 @@ def _unknown_names(argument: Argument, value: Any, mods: Sequence[Mod]) -> Itera
         yield "bad-choice", "names nothing that vLLM knows", fix
     elif flag.later_keys and isinstance(value, Mapping):
         for key in value.keys() - set(flag.later_keys):
-            yield "unknown-json-key", f"has the unknown key {key!r}", suggest(key, flag.later_keys)
+            fix = FORK_ONLY[key] if exact and key in FORK_ONLY else suggest(key, flag.later_keys)
+            yield "unknown-json-key", f"has the unknown key {key!r}", fix
     elif (flag.later_keys and value is not None) or (
         flag.type == "json-or-text" and isinstance(value, str) and value.lstrip().startswith("{")
     ):
@@ -202,3 +187,13 @@ def _bad_pairs(arguments: Arguments) -> Iterator[tuple[str, str]]:
         yield "--attention-backend b12x cannot read an nvfp4 cache", "Use --kv-cache-dtype fp8."
     if value("--moe-backend") == "b12x" and value("--enable-expert-parallel"):
         yield "--moe-backend b12x has no expert parallelism", "Remove --enable-expert-parallel."
+
+
+# Earlier names.
+def advise(finding: Finding) -> Finding:
+    """Give a caller's own finding the advice on forks that the planner's findings are made with."""
+    if finding.level == "error" and finding.code in ("unknown-flag", "unknown-json-key"):
+        for word, fix in FORK_ONLY.items():
+            if (word if word.startswith("--") else repr(word)) in finding.message:
+                return replace(finding, fix=fix)
+    return finding

@@ -18,7 +18,7 @@ def _host(node: str) -> str:
 
 
 def listed_nodes(settings: Settings, given: Mapping[str, Entry]) -> tuple[list[str], list[Finding]]:
-    """Head first. As in eugr's launcher, LOCAL_IP says which of them this machine is."""
+    """The nodes of CLUSTER_NODES, head first. As in eugr's launcher, LOCAL_IP names this machine."""
     nodes = settings.CLUSTER_NODES.split(",") if settings.CLUSTER_NODES else []
     if len(nodes) < 2:
         return nodes, []
@@ -71,7 +71,7 @@ _GPU_CLUSTER = {
 
 
 def cluster_env(settings: Settings, device: str) -> dict[str, str]:
-    """Each node's own derived variables, the recipe's and the user's all go over these."""
+    """A cluster's default variables. Each node's derived ones, the recipe's and the user's are stronger."""
     env = dict(_GPU_CLUSTER) if device == "gpu" else {}
     if settings.ETH_IF:
         env.update(NCCL_SOCKET_IFNAME=settings.ETH_IF, GLOO_SOCKET_IFNAME=settings.ETH_IF)
@@ -81,7 +81,7 @@ def cluster_env(settings: Settings, device: str) -> dict[str, str]:
 
 
 def uses_rdma(launch: Launch) -> bool:
-    """False on CPUs, and where the user has told NCCL to use sockets."""
+    """Whether NCCL should use RDMA: not on CPUs, nor where the user has told it to use sockets."""
     env = launch.nodes[0].env
     sockets = env.get("NCCL_IB_DISABLE", "0") != "0" or env.get("NCCL_NET", "").lower() == "socket"
     return launch.recipe.device == "gpu" and not sockets

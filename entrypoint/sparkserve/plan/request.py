@@ -11,7 +11,8 @@ from sparkserve.base.paths import working_folder
 from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.image_choice import ImageKnowledge
 from sparkserve.recipes.catalogue import STARTER, LoadedRecipe, find_recipe, load_recipe, recipe_name
-from sparkserve.settings.envfile import read_env_file
+from sparkserve.settings.resolve import read_entries as read_entries
+from sparkserve.settings.resolve import resolve_settings
 from sparkserve.settings.rules import ARCH, ARCH_VARIABLE
 
 
@@ -61,8 +62,7 @@ def read_request(
     entries, findings = read_entries(folder, env_file)
     entries += overrides
     if reference is None:
-        named = [inherited.get("RECIPE", ""), *(entry.value for entry in entries if entry.name == "RECIPE")]
-        reference = named[-1].strip() or STARTER
+        reference = resolve_settings(entries, inherited).settings.RECIPE or STARTER
     try:
         loaded = load_recipe(find_recipe(reference, folder))
     except Refusal as refusal:
@@ -70,15 +70,3 @@ def read_request(
         findings += refusal.findings
     name = loaded.name if loaded else recipe_name(reference)
     return Request(name, loaded, entries, inherited, passthrough, folder, findings)
-
-
-def read_entries(folder: Path, env_file: Path | None = None) -> tuple[list[Entry], list[Finding]]:
-    """The entries of `env_file`, which must exist, or else of `folder/.env`, which need not."""
-    try:
-        if env_file is not None:
-            return read_env_file(env_file)
-        if os.path.lexists(folder / ".env"):
-            return read_env_file(folder / ".env", ".env")
-    except Refusal as refusal:
-        return [], list(refusal.findings)
-    return [], []

@@ -22,7 +22,7 @@ _POSITIVE = (*_PARALLEL, "--max-model-len", "--max-num-seqs", "--max-num-batched
 
 
 def ranks(arguments: Arguments, flags: tuple[str, ...] = _PARALLEL) -> int:
-    """A Spark has one GPU, so each rank needs a node."""
+    """How many ranks the parallel sizes make. A Spark has one GPU, so each rank needs a node."""
     return math.prod(max(arguments.value(name) or 1, 1) for name in flags)
 
 
@@ -36,7 +36,7 @@ def resident_gib(recipe: Recipe) -> float | None:
 
 
 def written_share(loaded: LoadedRecipe) -> float | None:
-    """Of a foreign recipe, whose flags are plain text."""
+    """The memory share of a foreign recipe, whose flags are plain text."""
     text = str(loaded.recipe.args.get(SHARE[2:]))
     return float(text) if re.fullmatch(r"\d*\.?\d+", text) else None
 
@@ -85,12 +85,13 @@ def _check_gigabytes(arguments: Arguments) -> Iterator[Finding]:
 
 
 def check_nodes(arguments: Arguments, available: int, *, named_now: bool) -> Iterator[Finding]:
-    """With `named_now` the nodes are from this command line, and not a standing list in `.env`."""
+    """Compare the nodes needed with those listed. `named_now` means by -n, and not by a standing list."""
     needed, loaded, recipe = ranks(arguments), arguments.loaded, arguments.loaded.recipe
     have = f"{available} is given" if available == 1 else f"{available} are given"
     add = "List them with -n HEAD,WORKER or CLUSTER_NODES"
     most = 1 if recipe.own_command else recipe.max_nodes
-    if most and (used := max(needed, available * named_now)) > most:
+    used = max(needed, available) if named_now else needed
+    if most and used > most:
         rule = "is solo_only" if most == 1 else f"takes at most {most} nodes"
         where = loaded.document.where("max_nodes" if recipe.max_nodes else "image")
         message = f"{loaded.name} {rule} ({where}), and {used} are asked for"
@@ -131,9 +132,10 @@ def check_fit(arguments: Arguments) -> Iterator[Finding]:
         fix = f"Write GPU_MEMORY_UTILIZATION={enough:g} or more, which leaves 4 GiB for the KV cache."
     else:
         fix = "Use more nodes (-n HEAD,WORKER), or a smaller quantization of the model."
+    nodes = "1 node" if split == 1 else f"{split} nodes"
     yield error(
         "weights-do-not-fit",
-        f"the weights need {total:.1f} GiB / {split} node{'s' * (split > 1)} = {each:.1f} GiB on each, "
+        f"the weights need {total:.1f} GiB / {nodes} = {each:.1f} GiB on each, "
         f"and vLLM may use {share:g} x {SPARK_MEMORY_GIB} GiB = {budget:.1f} GiB",
         fix,
     )

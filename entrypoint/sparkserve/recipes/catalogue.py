@@ -61,7 +61,7 @@ def recipe_name(reference: str) -> str:
 
 
 def find_recipe(reference: str, folder: Path) -> Path:
-    """`reference` is a path, or a name in the catalogue of `folder`."""
+    """Find a recipe's file. `reference` is a path, or a name in the catalogue of `folder`."""
     known = catalogue(folder)
     if reference in known:
         return known[reference]

@@ -24,7 +24,10 @@ def mod_name(reference: str) -> str:
 
 
 def locate(reference: str, recipe: Path | None, folder: Path) -> Path | None:
-    """Beside the recipe, in the checkout that holds it, or in ours. A leading `mods/` is optional."""
+    """Find a run.sh mod.
+
+    Beside the recipe, in the checkout that holds it, or in ours. A leading `mods/` is optional.
+    """
     bases = [*(recipe.absolute().parents[:_LEVELS] if recipe else ()), folder.absolute()]
     if reference.startswith("@"):  # sparkrun's @registry/path, of which only a local copy can be used
         reference = reference.partition("/")[2] or reference

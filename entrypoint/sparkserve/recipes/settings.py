@@ -1,6 +1,7 @@
 """A recipe's own settings: the user's values over its defaults, with their types."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,9 +11,35 @@ from sparkserve.base.findings import Finding, error
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.values import BadValue, as_text, convert
 from sparkserve.recipes.schema import Recipe, Scalar, Setting
-from sparkserve.settings.general import FLAG_SETTINGS
+from sparkserve.settings.general import FLAG_SETTINGS, Settings
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+
+
+@dataclass(frozen=True)
+class RecipeValues:
+    """The values that a recipe's flags and variables are made from."""
+
+    values: Mapping[str, Any]
+    from_user: Mapping[str, Entry]
+    """The user's entries that were accepted."""
+    context: Mapping[str, Any]
+    """What a template can name: `values`, the weights and the address."""
+    findings: tuple[Finding, ...]
+
+
+def recipe_values(
+    recipe: Recipe, entries: Mapping[str, Entry], settings: Settings, table: FlagTable
+) -> RecipeValues:
+    values, from_user, findings = resolve_recipe_settings(recipe, entries, table)
+    context = values | {
+        "model": recipe.model.model_dump(),
+        "BIND_ADDRESS": settings.BIND_ADDRESS,
+        "PORT": settings.PORT,
+    }
+    if recipe.drafter:
+        context["drafter"] = recipe.drafter.model_dump()
+    return RecipeValues(values, from_user, context, tuple(findings))
 
 
 def resolve_recipe_settings(

@@ -92,7 +92,10 @@ def _value(expression: Any, context: Mapping[str, Any]) -> Any:
 
 
 def _plain(value: Any) -> list[Any]:
-    """Generators become lists. An undefined name raises its own error here."""
+    """Turn a template's result into plain data.
+
+    Generators become lists. An undefined name raises its own error here.
+    """
     return list(value)
 
 
@@ -108,7 +111,10 @@ def _sandbox() -> "SandboxedEnvironment":
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     class Bounded(ImmutableSandboxedEnvironment):
-        """`*` and `%` on text, and `**`, could each fill the memory from one short line."""
+        """A sandbox that limits what operators may make.
+
+        `*` and `%` on text, and `**`, could each fill the memory from one short line.
+        """
 
         intercepted_binops = frozenset(("*", "%", "**"))
 

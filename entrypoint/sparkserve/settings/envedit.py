@@ -34,7 +34,10 @@ class EnvFile:
         return {binding.key: binding.value for binding in self._bindings}.get(name)
 
     def write(self, name: str, value: str) -> None:
-        """`value` needs no quotes. A new file is for its owner alone, since keys go in it too."""
+        """Write one setting into the file.
+
+        `value` needs no quotes. A new file is for its owner alone, since keys go in it too.
+        """
         parts, found = [], False
         for binding in self._bindings:
             source = binding.original.string

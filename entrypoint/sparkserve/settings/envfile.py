@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
-from sparkserve.base.entries import NAME, Entry, clip, shown
+from sparkserve.base.entries import NAME, Entry, Source, clip, shown
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, error, refuse, warning
 
@@ -39,7 +39,7 @@ def parse_env(text: str, label: str) -> tuple[list[Entry], list[Finding]]:
         if binding.key is None or binding.value is None or not NAME.fullmatch(binding.key):
             findings.append(_malformed(source, origin))
             continue
-        entry = Entry(binding.key, binding.value, origin)
+        entry = Entry(binding.key, binding.value, origin, Source.ENV_FILE)
         if problem := _disagreement(entry, source.partition("=")[2]):
             findings.append(problem)
             continue
@@ -62,7 +62,7 @@ def _malformed(source: str, origin: str) -> Finding:
 
 
 def _disagreement(entry: Entry, raw: str) -> Finding | None:
-    """`raw` is the line's text after the `=`."""
+    """Find what Compose would read differently in `raw`, the line's text after the `=`."""
     quote = raw.lstrip(" \t")[:1]
     if quote and quote in _CURLY_QUOTES:
         straight = clip(shown(entry.name, entry.value.strip(_CURLY_QUOTES)))

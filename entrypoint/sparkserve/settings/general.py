@@ -15,9 +15,9 @@ from sparkserve.base.findings import Finding, error
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# Each of these sets one flag, in any recipe. A recipe gives its own defaults under `settings`.
 IMAGE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_./:@-]*$"
 
+# Each of these sets one flag, in any recipe. A recipe gives its own defaults under `settings`.
 FLAG_SETTINGS = {
     "MAX_MODEL_LEN": "--max-model-len",
     "GPU_MEMORY_UTILIZATION": "--gpu-memory-utilization",
@@ -90,7 +90,7 @@ class Settings(BaseSettings):
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """Values come only as entries, which know their origin, and never from this process."""
+        """Take values only from entries, which know their origin, and never from this process."""
         return (init_settings,)
 
 
@@ -100,7 +100,7 @@ def setting_fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
 
 
 def read_settings(model: type[Model], entries: Mapping[str, Entry]) -> tuple[Model, list[Finding]]:
-    """Each bad value becomes a finding and is left out, so that the rest can still be checked."""
+    """Fill `model` from the entries. A bad value becomes a finding, so the rest can still be checked."""
     fields = setting_fields(model)
     values: dict[str, Any] = {name: entries[name].value.strip() for name in fields if name in entries}
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from sparkserve.base.entries import INHERITED, Entry
+from sparkserve.base.entries import INHERITED, Entry, Source
 from sparkserve.base.findings import Finding, error, nearest, warning
 from sparkserve.flags.table import FlagTable
 
@@ -33,15 +33,15 @@ def choose_entries(
 ) -> tuple[dict[str, Entry], list[Finding]]:
     """The winning entry of each name: the command line over `.env` over the inherited variables."""
     chosen = {
-        name: Entry(name, value, INHERITED)
+        name: Entry(name, value, INHERITED, Source.SHELL)
         for name, value in inherited.items()
         if name in settings or name.startswith(ENGINE_PREFIXES) or (name in _PROXIES and value)
     }
     findings = []
     for entry in entries:
         shadowed = chosen.get(entry.name)
-        surprising = entry.name in settings and ", line " in entry.origin
-        if surprising and shadowed and shadowed.origin == INHERITED and shadowed.value != entry.value:
+        surprising = entry.name in settings and entry.source is Source.ENV_FILE
+        if surprising and shadowed and shadowed.inherited and shadowed.value != entry.value:
             message = f"{entry} is used, and not {shadowed}"
             findings.append(
                 warning("shadowed-env", message, f"Edit that line, or pass -e {entry.name}=VALUE.")
@@ -51,18 +51,18 @@ def choose_entries(
 
 
 def check_not_empty(entries: Iterable[Entry], allowed: str | None) -> Iterator[Finding]:
-    """Rule 1. `allowed` is the value of ALLOW_EMPTY_ENV."""
+    """Refuse each empty or blank value. `allowed` is the value of ALLOW_EMPTY_ENV."""
     deliberate = {name.strip() for name in (allowed or "").split(",")}
     for entry in entries:
         if not entry.blank or entry.name == ARCH_VARIABLE or entry.name in deliberate:
             continue
-        remove = f"run `unset {entry.name}`" if entry.origin == INHERITED else "remove it"
+        remove = f"run `unset {entry.name}`" if entry.inherited else "remove it"
         fix = f"Give {entry.name} a value or {remove}. If empty is meant, set ALLOW_EMPTY_ENV={entry.name}"
         yield error("empty-env", f"{entry.name} is empty ({entry.origin})", fix)
 
 
 def check_arch(entry: Entry | None) -> Iterator[Finding]:
-    """Rule 2."""
+    """Refuse a CUTE_DSL_ARCH that is missing, or is not a Spark's."""
     fix = f"Set {ARCH_VARIABLE}={ARCH}"
     if entry is None:
         yield error("wrong-arch", f"{ARCH_VARIABLE} is not set", fix)
@@ -73,17 +73,17 @@ def check_arch(entry: Entry | None) -> Iterator[Finding]:
 
 
 def check_shell_only(entries: Iterable[Entry]) -> Iterator[Finding]:
-    """`status` and `stop` read no `.env`, and would not find a server whose state it had moved."""
+    """Refuse the folders' variables outside the shell: `status` and `stop` read no `.env`."""
     for entry in entries:
-        if entry.name in _SHELL_ONLY and entry.origin != INHERITED:
+        if entry.name in _SHELL_ONLY and not entry.inherited:
             yield error("reserved-env", f"{entry} has no effect there", f"Export {entry.name} in your shell.")
 
 
 def is_for_engine(entry: Entry) -> bool:
-    """For an entry that is not a setting."""
+    """Whether a variable, an entry that is not a setting, goes to vLLM's environment."""
     if entry.name in HOST_VARIABLES or entry.name.startswith(_HOST_PREFIXES):
         return False
-    return entry.origin != INHERITED or entry.name.startswith(_FORWARDED_PREFIXES) or entry.name in _PROXIES
+    return not entry.inherited or entry.name.startswith(_FORWARDED_PREFIXES) or entry.name in _PROXIES
 
 
 def check_engine_variables(
@@ -110,9 +110,9 @@ def check_engine_variables(
 
 
 def check_spelling(entry: Entry, settings: Collection[str], table: FlagTable) -> Finding | None:
-    """For an entry that is not a setting: is it a setting's name misspelt, or a flag's?"""
+    """Warn of a variable whose name is a setting's misspelt, or a flag's."""
     name = entry.name.upper()
-    if entry.origin == INHERITED or entry.name in table.variables:
+    if entry.inherited or entry.name in table.variables:
         return None
     if guess := nearest(name, settings, 0.9 if name.startswith(ENGINE_PREFIXES) else 0.8):
         return warning("misspelt-setting", f"{entry} is not a setting", f"Did you mean {guess}?")

@@ -12,6 +12,7 @@ from sparkserve.probe.results import load
 from sparkserve.protocol.record import Record, write_record
 from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State
 from sparkserve.recipes.schema import Recipe
+from tests.support.planning import ARCH, codes, plan
 from tests.support.scripted_server import scripted_server
 
 KEY = "key-from-the-env-file"
@@ -90,6 +91,50 @@ def test_the_saved_key_goes_to_no_other_server(start, run):
     start("mine")
     with scripted_server(api_key=KEY) as other:
         assert run("smoke", "--url", other.url)[1]["findings"][0]["code"] == "unauthorized"
+
+
+@pytest.mark.parametrize(
+    ("saved", "shell", "findings"),
+    [
+        (f"API_KEY={KEY}", {"API_KEY": "key-from-the-shell"}, ["shadowed-env"]),
+        (f"CONTAINER_VLLM_API_KEY={KEY}", {}, []),
+        (f"CONTAINER_VLLM_API_KEY={KEY}", {"API_KEY": "key-from-the-shell"}, ["shadowed-env"]),
+        (f"CONTAINER_VLLM_API_KEY=weaker\nAPI_KEY={KEY}", {}, []),
+        ("", {"API_KEY": KEY}, []),
+        (f"VLLM_API_KEY={KEY}", {}, ["reserved-env"]),
+        ("", {"VLLM_API_KEY": KEY}, ["reserved-env"]),
+        (f"API_KEY={KEY}", {"VLLM_API_KEY": "key-from-the-shell"}, ["reserved-env"]),
+    ],
+)
+def test_smoke_sends_the_key_that_the_plan_gives_the_server(
+    start, run, tmp_path, monkeypatch, saved, shell, findings
+):
+    planned = plan(tmp_path, env=saved, inherited=ARCH | shell)
+    assert (planned.launch.api_key, codes(planned)) == (KEY, findings)
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    start("mine")
+    assert run("smoke")[0] == 0
+
+
+def test_the_shell_supplies_a_key_that_was_given_on_the_command_line(start, run, tmp_path, monkeypatch):
+    planned = plan(tmp_path, env="API_KEY=saved-and-replaced", e={"API_KEY": KEY})
+    assert planned.accepted().api_key == KEY
+    start("mine")
+    assert run("smoke")[1]["findings"][0]["code"] == "unauthorized"
+    monkeypatch.setenv("API_KEY", KEY)
+    assert run("smoke")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["API_KEY", "CONTAINER_VLLM_API_KEY", "VLLM_API_KEY"])
+def test_another_server_gets_the_shells_key_and_never_the_saved_one(start, run, tmp_path, monkeypatch, name):
+    (tmp_path / ".env").write_text(f"{name}={KEY}")
+    start("mine")
+    with scripted_server(api_key=KEY) as wants_saved, scripted_server(api_key="of-the-shell") as wants_shells:
+        assert run("smoke", "--url", wants_saved.url)[1]["findings"][0]["code"] == "unauthorized"
+        monkeypatch.setenv("API_KEY", "of-the-shell")
+        assert run("smoke", "--url", wants_saved.url)[1]["findings"][0]["code"] == "unauthorized"
+        assert run("smoke", "--url", wants_shells.url, "--capabilities", "chat")[0] == 0
 
 
 def test_none_several_and_not_ready(start, run):

@@ -1,1 +1,1 @@
-"""Read the recipes of eugr/spark-vllm-docker (format 1) and sparkrun (format 2) into our own format."""
+"""Read foreign recipes into our own format: those of eugr/spark-vllm-docker (format 1) and sparkrun (2)."""

@@ -58,7 +58,7 @@ def fill_as_sparkrun(template: str, variables: Mapping[str, Any], where: str) ->
 
 
 def _protect(text: str) -> str:
-    """Doubled braces stand for one only in a text that has `{{`."""
+    """Set aside the braces that are text. Doubled braces stand for one only in a text that has `{{`."""
     if "{{" not in text:
         return text
     return _ESCAPED_OR_PLACEHOLDER.sub(

@@ -35,7 +35,10 @@ def other_engine(name: str, where: str) -> Finding:
 
 
 def read_call(text: str, variables: Mapping[str, str], where: Callable[[int], str]) -> Call:
-    """`variables` are the recipe's and the user's own. The host's environment is never read."""
+    """Find the call of vLLM in a shell command.
+
+    `variables` are the recipe's and the user's own. The host's environment is never read.
+    """
     return _Reader(variables, where).read(text)
 
 
@@ -97,7 +100,7 @@ class _Reader:
         return problems
 
     def _join(self, words: list[Word]) -> None:
-        """Flags on their own were meant for the call above. They join it, so that they are checked too."""
+        """Join flags on their own to the call above, which they were meant for, so that they are checked."""
         flags = ", ".join(word.text.partition("=")[0] for word in words if word.text.startswith("-"))
         if self.comment is None:
             last = self.call.words[-1] if self.call.words else words[0]

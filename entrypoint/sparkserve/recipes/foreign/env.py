@@ -28,7 +28,10 @@ class Env:
     lines: dict[str, int] = field(default_factory=dict)
 
     def read(self, keys: Keys, defaults: Mapping[str, Any], nodes: int) -> None:
-        """Only sparkrun's `{config.KEY}` and `{launch.FIELD}` are filled in. `$NAME` stays text."""
+        """Read the file's `env`.
+
+        Only sparkrun's `{config.KEY}` and `{launch.FIELD}` are filled in. `$NAME` stays text.
+        """
         launch = {"model_path": keys.model, "model_revision": keys.model_revision, "num_nodes": nodes}
         fields = {f"config.{key}": as_word(value) for key, value in defaults.items()}
         fields |= {f"launch.{key}": str(value) for key, value in launch.items() if value}
@@ -67,7 +70,10 @@ class Env:
             self.lines[name] = line
 
     def settle_secrets(self, flags: Flags, table: FlagTable, *, has_key: bool) -> None:
-        """A key written in the file goes through the flags, from where the planner takes every secret."""
+        """Move the file's secrets into its flags, and refuse those that need a shell.
+
+        The planner takes every secret from the flags.
+        """
         for name, flag in _FLAG_OF.items():
             if self.values.get(name, "").strip():
                 argument = Argument(

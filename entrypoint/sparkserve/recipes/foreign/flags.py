@@ -27,7 +27,7 @@ class Flags:
     findings: list[Finding] = field(default_factory=list)
 
     def add(self, argument: Argument, line: int) -> None:
-        """As in vLLM, the last of two wins."""
+        """Add a flag. As in vLLM, the last of two wins."""
         earlier = self.arguments.get(argument.name)
         if earlier and (both := combined(earlier, argument)):
             argument = both
@@ -49,7 +49,10 @@ class Flags:
 def from_command(
     words: Sequence[Word], model: str | None, table: FlagTable, where: Callable[[int], str]
 ) -> Flags:
-    """`model` is the file's own key. Values and unknown flags are checked later, with everybody else's."""
+    """Read the model and the flags from the words of a command.
+
+    `model` is the file's own key. Values and unknown flags are checked later, with everybody else's.
+    """
     flags, words = Flags(), list(words)
     for position, word in enumerate(words):
         before = table.spellings.get(words[position - 1].text.replace("_", "-")) if position else None
@@ -82,7 +85,10 @@ def _by_line(words: Sequence[Word]) -> Iterator[list[Word]]:
 
 
 def from_defaults(defaults: Mapping[str, Any], table: FlagTable, where: Callable[[str], str]) -> Flags:
-    """sparkrun's recipes without a command: each default that names a flag is one."""
+    """Read flags from `defaults`.
+
+    sparkrun's recipes without a command: each default that names a flag is one.
+    """
     flags = Flags()
     for key, value in defaults.items():
         name = PARALLEL.get(key, "--" + key.replace("_", "-"))

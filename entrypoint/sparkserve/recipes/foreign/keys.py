@@ -47,7 +47,7 @@ def _listed(value: Any) -> Any:
 
 
 def _mapped(value: Any) -> Any:
-    """Compose's users also write variables as a list of NAME=value."""
+    """Read variables as a mapping. Compose's users also write variables as a list of NAME=value."""
     if isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value):
         return dict(item.split("=", 1) for item in value)
     return value
@@ -133,7 +133,10 @@ def with_includes(document: Document, path: Path, depth: int = 0) -> Document:
 
 
 def _merge(below: Mapping[Any, Any], above: Mapping[Any, Any], level: int) -> dict[Any, Any]:
-    """Null deletes. `level` is -1 inside `defaults` and `env`, whose entries are replaced whole."""
+    """Lay one mapping over another.
+
+    Null deletes. `level` is -1 inside `defaults` and `env`, whose entries are replaced whole.
+    """
     merged = dict(below)
     for key, value in above.items():
         if value is None:

@@ -38,7 +38,10 @@ _ORDER: dict[str, Callable[[float, float], bool]] = {
 def apply_overrides(
     keys: Keys, variables: Mapping[str, Any], nodes: int, document: Document
 ) -> tuple[Keys, list[Finding]]:
-    """`variables` are the defaults under the user's values. No layer sees another layer's."""
+    """Apply each override whose conditions hold.
+
+    `variables` are the defaults under the user's values. No layer sees another layer's.
+    """
     facts = (
         _FIXED | {"nodes": (nodes,)} | {short: (variables.get(name, 1),) for short, name in _SIZES.items()}
     )

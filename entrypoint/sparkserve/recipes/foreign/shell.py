@@ -63,7 +63,10 @@ class Statement:
 
 
 def statements(text: str, expand: Expand, where: Callable[[int], str]) -> Iterator[Statement]:
-    """Lazy, so that `expand` can know the assignments of earlier statements. Comments come without words."""
+    """Split shell text into statements.
+
+    Lazy, so that `expand` can know the assignments of earlier statements. Comments come without words.
+    """
     statement, position, line = Statement(), 0, 0
     word: Word | None = None
 

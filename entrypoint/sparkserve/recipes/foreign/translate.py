@@ -38,6 +38,8 @@ _SERVED = "--served-model-name"
 
 @dataclass(frozen=True)
 class UserChoices:
+    """What the user asked for, as far as it changes the translation."""
+
     nodes: int | None = None
     """None for as many as the file asks for."""
     values: Mapping[str, Any] = field(default_factory=dict)
@@ -47,7 +49,10 @@ class UserChoices:
 
 
 def translate(source: Document, table: FlagTable, situation: UserChoices) -> tuple[Document, list[Finding]]:
-    """The result's lines are those of `source`. Raises `Refusal` where no command can be made at all."""
+    """Turn an eugr or sparkrun file into the document of one of our recipes.
+
+    The result's lines are those of `source`. Raises `Refusal` where no command can be made at all.
+    """
     translator = _Translator(source, replace(table, exact=False), situation)
     try:
         data = translator.recipe()
@@ -57,18 +62,18 @@ def translate(source: Document, table: FlagTable, situation: UserChoices) -> tup
 
 
 class _Translator:
-    def __init__(self, source: Document, table: FlagTable, situation: UserChoices) -> None:
-        self.source, self.table, self.situation = source, table, situation
+    def __init__(self, source: Document, table: FlagTable, choices: UserChoices) -> None:
+        self.source, self.table, self.choices = source, table, choices
         self.keys, self.findings = read_keys(source)
         if any(finding.code == "other-engine" for finding in self.findings):
             raise Refusal(*self.findings)
         self.lines: dict[KeyPath, int] = {}
 
-        chosen = dict(situation.values)
-        if situation.nodes == 1:
+        chosen = dict(choices.values)
+        if choices.nodes == 1:
             chosen.setdefault("tensor_parallel", 1)
         before = self.keys.defaults | chosen
-        nodes = situation.nodes or max(
+        nodes = choices.nodes or max(
             self.keys.fewest_nodes, _product(before.get(key) for key in reading.PARALLEL)
         )
         self.keys, findings = apply_overrides(self.keys, before, nodes, source)
@@ -81,7 +86,7 @@ class _Translator:
         keys = self.keys
         flags = self._from_command(keys.command) if keys.command else self._from_defaults()
         self.findings += flags.findings
-        self.env.settle_secrets(flags, self.table, has_key="API_KEY" in self.situation.variables)
+        self.env.settle_secrets(flags, self.table, has_key="API_KEY" in self.choices.variables)
         self._settle_nodes(flags)
         names = as_word(self.values.get("served_model_name") or "").split()
         if names and not keys.is_eugr and _SERVED not in flags.arguments:
@@ -95,7 +100,7 @@ class _Translator:
         data["model"] = self._model(flags)
         if drafter := _drafter(flags, data["model"]["repo"]):
             data["drafter"] = drafter
-        asked = _product(map(flags.value, reading.PARALLEL.values())) if self.situation.nodes is None else 1
+        asked = _product(map(flags.value, reading.PARALLEL.values())) if self.choices.nodes is None else 1
         optional = {
             "image": self._image(),
             "nodes": nodes if (nodes := min(max(keys.fewest_nodes, asked), 64)) > 1 else None,
@@ -141,11 +146,11 @@ class _Translator:
                 message = f"{{{clip(name, 80)}}} has no value ({self._where(line)})"
                 self.findings.append(error("unknown-placeholder", message, fix))
         mentioned = template + as_word(self.keys.defaults) + as_word(self.keys.env)
-        for name in self.situation.values.keys() - SETTING_OF_VALUE.keys():
+        for name in self.choices.values.keys() - SETTING_OF_VALUE.keys():
             if not re.search(rf"[{{.]{re.escape(name.partition('.')[0])}[}}:]", mentioned):
                 message = f"-o {clip(name, 80)} has no effect: the command never mentions it ({where})"
                 self.findings.append(error("unused-option", message, "Pass vLLM's flag itself, after --."))
-        call = read_call(text, {**self.env.values, **self.situation.variables}, self._where)
+        call = read_call(text, {**self.env.values, **self.choices.variables}, self._where)
         self.findings += call.findings
         for name, word in call.env.items():
             if word is None:
@@ -170,14 +175,14 @@ class _Translator:
 
     def _settle_nodes(self, flags: reading.Flags) -> None:
         executor = flags.arguments.pop(EXECUTOR, None)
-        if executor and executor.values == ("ray",) and (self.situation.nodes or 1) > 1:
+        if executor and executor.values == ("ray",) and (self.choices.nodes or 1) > 1:
             self.findings.append(
                 warning("no-ray", f"{executor} is left out ({executor.origin})", ON_NATIVE_EXECUTOR)
             )
         own = self.keys.defaults.get("tensor_parallel")
         lowered = flags.value(reading.PARALLEL["tensor_parallel"]) == "1" and _product([own]) > 1
         lowered = lowered and "{tensor_parallel" in (self.keys.command or "{tensor_parallel}")
-        if lowered and "tensor_parallel" not in self.situation.values and self.keys.fewest_nodes == 1:
+        if lowered and "tensor_parallel" not in self.choices.values and self.keys.fewest_nodes == 1:
             self.findings.append(dropped_to_one_gpu(own, self.source.where("defaults", "tensor_parallel")))
 
     def _model(self, flags: reading.Flags) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from sparkserve.base.entries import INHERITED, Entry
+from sparkserve.base.entries import INHERITED, Entry, Source
 from sparkserve.base.findings import Finding, error, warning
 from sparkserve.settings.rules import HOST_VARIABLES
 
@@ -25,8 +25,8 @@ _LAUNCHERS = {
 
 
 def is_forwarded(entry: Entry) -> bool:
-    """It was written with the prefix, and so is weaker than the recipe's own variable."""
-    return f", as {PREFIX}" in entry.origin
+    """Whether it was written with the prefix, which makes it weaker than the recipe's own variable."""
+    return entry.prefixed
 
 
 def read_eugr_keys(
@@ -35,7 +35,9 @@ def read_eugr_keys(
     """The entries and the inherited variables, with eugr's names turned into ours."""
     forwarded, plain, findings = [], [], []
     from_shell = [
-        Entry(name, inherited[name], INHERITED) for name in _LAUNCHERS if inherited.get(name, "").strip()
+        Entry(name, inherited[name], INHERITED, Source.SHELL)
+        for name in _LAUNCHERS
+        if inherited.get(name, "").strip()
     ]
     for entry in (*from_shell, *entries):
         name = entry.name.removeprefix(PREFIX)
@@ -49,6 +51,9 @@ def read_eugr_keys(
             fix = f"Set {name} to the host's folder, which is mounted into the container."
             findings.append(warning("eugr-variable", f"{entry} is not followed", fix))
         else:
-            forwarded.append(Entry(_RENAMED.get(name, name), entry.value, f"{entry.origin}, as {entry.name}"))
+            origin = f"{entry.origin}, as {entry.name}"
+            forwarded.append(
+                Entry(_RENAMED.get(name, name), entry.value, origin, entry.source, prefixed=True)
+            )
     kept = {name: value for name, value in inherited.items() if name not in (*FILE_ONLY, *_LAUNCHERS)}
     return [*forwarded, *plain], kept, findings
