@@ -44,6 +44,11 @@ evidence:
     detail: >-
       The expert kernels match the reference on an H100, at the real size, with random weights and without
       vLLM. For sm_121 they are only compiled.
+  - kind: engine-on-gpu
+    detail: >-
+      On an H200, vLLM 0.36.0 serves this command with our kernels and CUDA graphs.
+      Four random layers of the real size match Transformers'. The whole model, with random weights, starts
+      and decodes in a Spark's share of memory. Attention there is FlashMLA; a Spark uses FlashInfer.
   - kind: flags-accepted
     detail: >-
       With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10: our loader

@@ -13,6 +13,7 @@ TABLE_START, TABLE_END = "<!-- Written by scripts/generate.py -->", "<!-- End of
 _EVIDENCE = {
     "served-on-cpu": "served on a CPU",
     "kernels-on-h100": "kernels checked on an H100",
+    "engine-on-gpu": "random weights served on an H200",
     "flags-accepted": "flags accepted by vLLM",
     "reported": "reported by others",
     "run-on-spark": "run on a Spark",

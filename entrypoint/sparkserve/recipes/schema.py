@@ -13,7 +13,9 @@ FullPath = Annotated[str, StringConstraints(pattern=r"^(/[A-Za-z0-9_][A-Za-z0-9_
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Scalar = bool | int | float | str
 Capability = Literal["chat", "knowledge", "tools", "reasoning", "json-schema", "recall"]
-EvidenceKind = Literal["served-on-cpu", "kernels-on-h100", "flags-accepted", "reported", "run-on-spark"]
+EvidenceKind = Literal[
+    "served-on-cpu", "kernels-on-h100", "engine-on-gpu", "flags-accepted", "reported", "run-on-spark"
+]
 
 
 class Part(BaseModel):

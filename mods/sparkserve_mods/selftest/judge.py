@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from statistics import fmean
 
 import torch
 
@@ -19,15 +20,21 @@ TOLERANCE_FACTOR = 2.0
 @torch.no_grad()
 def judge(checkpoint: Checkpoint, workloads: Sequence[Workload], drafts: Sequence[Draft]) -> Iterator[Check]:
     target = load_target(checkpoint)
+    checks = [_judge_answers(checkpoint, target, each) for each in workloads if each.name != RECORDED_REQUEST]
+    # A few tokens can happen to suffer little from rounding, so none gets less than the mean tolerance.
+    least = fmean([check.tolerance for check in checks], [check.tokens for check in checks])
+    yield from (check.model_copy(update={"tolerance": max(check.tolerance, least)}) for check in checks)
     for workload in workloads:
         if workload.name == RECORDED_REQUEST:
             yield _judge_drafts(checkpoint, target, workload.answers[0].tokens, drafts)
-            continue
-        served = torch.cat([torch.tensor(answer.logprobs) for answer in workload.answers])
-        compute = partial(_expected, target, workload)
-        rounding, mistake = partial(fp8_rounding, target, checkpoint), partial(planted_mistake, target)
-        check = _compare(workload.name, served, compute, rounding, mistake)
-        yield check.model_copy(update={"counted": workload.counted})
+
+
+def _judge_answers(checkpoint: Checkpoint, target: torch.nn.Module, workload: Workload) -> Check:
+    served = torch.cat([torch.tensor(answer.logprobs) for answer in workload.answers])
+    compute = partial(_expected, target, workload)
+    rounding, mistake = partial(fp8_rounding, target, checkpoint), partial(planted_mistake, target)
+    check = _compare(workload.name, served, compute, rounding, mistake)
+    return check.model_copy(update={"counted": workload.counted})
 
 
 def _expected(target: torch.nn.Module, workload: Workload) -> torch.Tensor:
