@@ -95,6 +95,8 @@ def code_expressions(tree: ast.Module, places: dict[str, set[int]]) -> Iterator[
                 for target, part in zip(targets, getattr(value, "elts", [value]), strict=False):
                     if getattr(target, "id", "") == "code":
                         yield part
+                    elif getattr(target, "id", "") == "codes" and isinstance(part, ast.Dict):
+                        yield from part.values
 
 
 def codes_in(tree: ast.Module, places: dict[str, set[int]]) -> set[str]:
