@@ -94,7 +94,9 @@ def stand_in_spark(compose, tmp_path):
     override.write_text(
         "services:\n"
         f"  memory:\n    volumes: {json.dumps([meminfo, f'{tmp_path}/pci:/sys/bus/pci/devices:ro'])}\n"
-        f"  vllm:\n    gpus: !reset null\n    volumes: {json.dumps(mounts)}\n"
+        "  vllm:\n    gpus: !reset null\n"
+        "    ulimits: !reset null\n"  # a sandbox's engine may not be allowed that many open files
+        f"    volumes: {json.dumps(mounts)}\n"
         f"    environment: {json.dumps(libcuda(tmp_path / 'driver'))}\n"
     )
 
