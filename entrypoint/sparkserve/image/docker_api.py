@@ -73,6 +73,15 @@ class _Client(APIClient):
         self._adapter = adapter  # first, because the SDK asks for the engine's version at once
         super().__init__(timeout=_ANSWER_SECONDS)
 
+    @property
+    def _general_configs(self) -> dict[str, Any]:
+        """No registry logins: inspection needs none, and the SDK fails on some that the command accepts."""
+        return {"auths": {"localhost": {}}}  # given nothing, it would read the user's file again
+
+    @_general_configs.setter
+    def _general_configs(self, users_own: object) -> None:
+        """Discard the user's configuration, which the SDK has just read."""
+
     def get_adapter(self, url: str) -> BaseAdapter:
         return self._adapter
 

@@ -62,3 +62,9 @@ def test_every_way_to_docker_gives_one_answer_when_it_is_unusable(tmp_path, monk
 def test_the_sdk_is_imported_only_when_it_is_used():
     program = "import sys, sparkserve.host.start; print('docker' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_a_registry_entry_without_credentials_does_not_matter(nodes, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"auths": {"localhost": {"auth": ""}}}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    assert docker.list_containers("a-label") == []

@@ -30,6 +30,7 @@ from sparkserve.plan.placement import uses_rdma
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
 from sparkserve.protocol.spec import NodeSpec
+from sparkserve.settings.resolve import base_image
 
 _RDMA_SERVICE = {"devices": ["/dev/infiniband:/dev/infiniband"]}
 _LAYOUTS = {
@@ -182,10 +183,8 @@ def _built_image(launch: Launch) -> StoredImage | None:
     """Our image, if the head has it already, so that the first report can compare it."""
     if launch.recipe.needs_container or compose.why_no_container():
         return None
-    if launch.recipe.device == "gpu":
-        options = BuildOptions("spark", launch.settings.SPARK_BASE_IMAGE)
-    else:
-        options = BuildOptions("demo", launch.settings.DEMO_BASE_IMAGE)
+    target = "spark" if launch.recipe.device == "gpu" else "demo"
+    options = BuildOptions(target, base_image(launch.settings, target))
     tag = tags.chosen(options.repository) or find_image(options)
     return StoredImage.here(tag) if tag else None
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from sparkserve.base.console import Advance, Progress, Report, format_size
+from sparkserve.base.console import Advance, ParallelTransfer, Say, format_size
 from sparkserve.base.findings import Finding, Refusal, refuse, warning
 from sparkserve.host.cluster.ssh import Node, on_all, on_each, refusals
 from sparkserve.host.cluster.sync.files import Item
@@ -40,14 +40,14 @@ class _Task:
     work: Callable[[Advance], None]
 
 
-def deliver(deliveries: Sequence[Delivery], say: Report) -> None:
+def deliver(deliveries: Sequence[Delivery], say: Say) -> None:
     """Copy to each worker what it lacks. What a failure or Ctrl-C leaves is resumed later."""
     for delivery in deliveries:
         _announce(delivery, say)
     # In turns, so that every worker's link is busy from the start.
     turns = zip_longest(*(list(_tasks(delivery, say)) for delivery in deliveries))
     tasks = list(filter(None, chain.from_iterable(turns)))
-    progress = Progress("Copying to the workers", sum(task.size for task in tasks), say)
+    progress = ParallelTransfer("Copying to the workers", sum(task.size for task in tasks), say)
     failures: dict[Node, Refusal] = {}
 
     def attempt(task: _Task) -> None:
@@ -64,7 +64,7 @@ def deliver(deliveries: Sequence[Delivery], say: Report) -> None:
         raise Refusal(*findings)
 
 
-def _announce(delivery: Delivery, say: Report) -> None:
+def _announce(delivery: Delivery, say: Say) -> None:
     address = delivery.node.address
     if image := delivery.image:
         say(f"Copying {image.tag} ({format_size(image.size)}) to {address}.")
@@ -77,7 +77,7 @@ def _announce(delivery: Delivery, say: Report) -> None:
             say(f"Verifying {format_size(size)} of {remote.parcel.label} on {address}.")
 
 
-def _tasks(delivery: Delivery, say: Report) -> Iterator[_Task]:
+def _tasks(delivery: Delivery, say: Say) -> Iterator[_Task]:
     node = delivery.node
     if delivery.image:
         yield _Task(node, delivery.image.size, partial(copy_image, node, delivery.image))
@@ -90,7 +90,7 @@ def _tasks(delivery: Delivery, say: Report) -> Iterator[_Task]:
             yield _Task(node, size, partial(_supply, node, remote, items, say))
 
 
-def _supply(node: Node, remote: RemoteFiles, items: list[Item], say: Report, advance: Advance) -> None:
+def _supply(node: Node, remote: RemoteFiles, items: list[Item], say: Say, advance: Advance) -> None:
     """Verify or send these items, which all have the same contents."""
     first = items[0]
     digest = first.digest or _sha256(first.source)
@@ -171,7 +171,7 @@ def _sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _record(delivery: Delivery, say: Report) -> None:
+def _record(delivery: Delivery, say: Say) -> None:
     node = delivery.node
     for remote in on_all(
         lambda old: list_remote_files(node, old.parcel) if old.unverified else old, delivery.stocks
