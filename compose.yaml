@@ -21,6 +21,7 @@ x-container: &container
     CUTE_DSL_ARCH: ${CUTE_DSL_ARCH-sm_121a}
     HF_HOME: /cache/huggingface
     HF_HUB_CACHE: /cache/huggingface/hub
+    HOST_HUB_CACHE: ${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-~/.cache}/huggingface}/hub}  # for messages
     SPARKSERVE_STATE: /state
     SPARKSERVE_USER: ${SPARKSERVE_USER:-owner}
     # A bare name passes the shell's value, if it has one.

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from sparkserve.base.findings import nearest
+
 REDACTED = "<redacted>"
 INHERITED = "the environment"
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -12,9 +14,20 @@ NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$", re.IGNORECASE
 )
-# A password in a URL, or the value of a flag such as --api-key.
-_EMBEDDED = re.compile(
-    r"://[^/\s:@]{0,200}:([^/\s@]{1,500})@|-(?:api|hf)[-_]?(?:k|t)\w{0,4}[= ]+['\"]?([^\s'\"]+)"
+_SECRET_WORD = re.compile(
+    r"(?i)(TOKEN|APIKEYS?|SECRETS?|PASS(WORD|WD|PHRASE)S?|CREDENTIALS?|(^|_)(KEYS?|PASS|AUTH)|_PWD?|_PAT)\d*(_|$)"
+)
+_PLACE = re.compile(r"(?i)_(PATH|FILE|DIR|SOCK)$")
+# All of a URL before its last @. A token may stand as the user, and a password may hold @ or /.
+_LOGIN = re.compile(r"(?<=://)(\S{1,1000})(?=@)")
+_HUB_TOKEN = re.compile(
+    r"(hf_[A-Za-z0-9]{20,}|(?<![\w/.-])hf_(?!overrides|transfer|config|models)[A-Za-z0-9]{6,}(?![\w/]))"
+)
+# The value of a flag such as --api-key, of a secret's line that ran into another, or of a key in JSON.
+_ASSIGNED = re.compile(
+    r"""(?:-(?:api|hf)[-_]?(?:k|t)\w{0,4}[= ]+|(?:API_?KEYS?|TOKEN|SECRET|PASSWORD)=(?!<)"""
+    r"""|"(?:\w{0,40}(?:api_?key|secret|password|secret_key|access_key|hf_token|auth_token)|token)": *(?="))"""
+    r"""['"]?([^\s'"]+)"""
 )
 # A shorter secret would match ordinary words. It is still hidden wherever its own variable is shown.
 _SHORTEST_SEARCHED = 6
@@ -72,26 +85,50 @@ def clip(text: str, limit: int = 200) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
+def looks_secret(name: str, value: str) -> bool:
+    """Whether the name is a secret's or close to one, as HFTOKEN, API_KEY_2 and HF_TOKNE are."""
+    if is_secret(name):
+        return True
+    if _PLACE.search(name) or re.fullmatch(r"\d{1,5}|true|false", value):
+        return False
+    bare = name.upper().removeprefix("VLLM_")
+    return bool(_SECRET_WORD.search(name) or (len(bare) < 12 and nearest(bare, ("API_KEY", "HF_TOKEN"), 0.8)))
+
+
+def _with_scheme(name: str, value: str) -> str:
+    """A proxy may be written as user:password@host."""
+    return f"://{value}" if name.upper().endswith("_PROXY") and "://" not in value else value
+
+
 def _embedded(value: str) -> list[str]:
-    return [password or flag_value for password, flag_value in _EMBEDDED.findall(value)]
+    logins = _LOGIN.findall(value)
+    passwords = [login.partition(":")[2] for login in logins]
+    return [*logins, *passwords, *_HUB_TOKEN.findall(value), *_ASSIGNED.findall(value)]
 
 
 def shown(name: str, value: str) -> str:
     """The value as it may be printed."""
-    if is_secret(name) and value:
+    if value and looks_secret(name, value):
         return REDACTED
-    return redact(value, _embedded(value))
+    text = _with_scheme(name, value)
+    hidden = _ASSIGNED.sub(lambda found: found[0].removesuffix(found[1]) + REDACTED, hide_tokens(text))
+    return hidden[len(text) - len(value) :]
 
 
 def secrets_of(variables: Mapping[str, str]) -> set[str]:
-    found = {value for name, value in variables.items() if is_secret(name)}
-    found.update(password for value in variables.values() for password in _embedded(value))
+    found = {value for name, value in variables.items() if looks_secret(name, value)}
+    found.update(part for name, value in variables.items() for part in _embedded(_with_scheme(name, value)))
     return {secret for secret in found if len(secret) >= _SHORTEST_SEARCHED}
 
 
 def hide_logins(text: str) -> str:
     """Hide both the user and the password of every URL, since an index's token may stand as either."""
-    return re.sub(r"(?<=://)[^/\s]*@", f"{REDACTED}@", text)
+    return _LOGIN.sub(REDACTED, text)
+
+
+def hide_tokens(text: str) -> str:
+    """Hide what is a secret by its shape alone: the user part of a URL, and a Hub token."""
+    return _HUB_TOKEN.sub(REDACTED, hide_logins(text))
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

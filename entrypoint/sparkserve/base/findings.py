@@ -83,3 +83,13 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
     matches = get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None
+
+
+def capped(findings: Iterable[Finding], limit: int = 100) -> list[Finding]:
+    """At most `limit` findings, errors before warnings, and then one that counts the rest."""
+    found = list(findings)
+    if len(found) <= limit:
+        return found
+    found.sort(key=lambda finding: finding.level != "error")
+    message = f"{len(found) - limit:,} more findings are not shown"
+    return [*found[:limit], warning("too-many-findings", message, "Deal with those above, then check again.")]

@@ -1,8 +1,9 @@
 """Load YAML within fixed limits, remembering each key's line and noticing repeated keys."""
 
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -18,11 +19,39 @@ _FENCE = re.compile(r"(?m)^```\w*[ \t]*$")
 KeyPath = tuple[str | int, ...]
 
 
+_TAG = "tag:yaml.org,2002:"
+_EXPONENT = re.compile(r"[-+]?(?:0|[1-9][0-9]*)(?:\.[0-9]*)?[eE][-+]?[0-9]+$")
+_OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[0-9_]|.*:")
+
+
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """A safe YAML loader. Dates stay text: vLLM arguments are JSON, which has none."""
+    """A safe YAML loader whose values suit JSON. `1e-5` is a number; dates, `010` and `12:30` stay text."""
+
+    as_text = False
+    """Leave numbers and switches as they are spelt."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix(_TAG)
+        if kind in ("binary", "set", "omap", "pairs"):
+            raise yaml.MarkedYAMLError(problem=f"!!{kind} has no use here", problem_mark=node.start_mark)
+        try:
+            if not isinstance(node, yaml.ScalarNode) or kind not in ("int", "float", "bool", "timestamp"):
+                return super().construct_object(node, deep)
+            if self.as_text or kind == "timestamp" or _OCTAL_OR_BASE_60.match(node.value):
+                return node.value
+            value = super().construct_object(node, deep)
+        except (ValueError, LookupError, TypeError):
+            reason = f"this value is not a valid {kind}"
+            raise yaml.MarkedYAMLError(problem=reason, problem_mark=node.start_mark) from None
+        return node.value if kind == "float" and math.isinf(value) and _EXPONENT.match(node.value) else value
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+class Dumper(yaml.SafeDumper):
+    """Writes what `load_yaml` reads back the same: text such as `1e5` gets quotes."""
+
+
+for _side in (_Loader, Dumper):
+    _side.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+0123456789"))
 
 
 @dataclass(frozen=True)
@@ -40,6 +69,8 @@ class Document:
     duplicates: tuple[Duplicate, ...] = ()
     blocks: frozenset[KeyPath] = frozenset()
     """The top-level keys whose text is a `|` block, which has the file's own lines."""
+    spelt: Any = field(default=None, compare=False)
+    """`data` again, with each number and switch as the text that was typed."""
 
     def where(self, *path: str | int) -> str:
         """The file and the line of the deepest part of `path` that exists."""
@@ -58,11 +89,13 @@ def load_yaml(text: str, label: str) -> Document:
         duplicates: list[Duplicate] = []
         _index(root, (), lines, duplicates)
         data = None if root is None else loader.construct_document(root)
+        loader.as_text = True
+        spelt = None if root is None else loader.construct_document(root)
     except (yaml.YAMLError, ValueError) as problem:
         raise _syntax_error(problem, text, label) from None
     pairs = root.value if isinstance(root, yaml.MappingNode) else ()
     blocks = frozenset((key.value,) for key, value in pairs if getattr(value, "style", None) == "|")
-    return Document(label, data, lines, tuple(duplicates), blocks)
+    return Document(label, data, lines, tuple(duplicates), blocks, spelt)
 
 
 def _unpasted(text: str, label: str) -> str:
@@ -125,6 +158,8 @@ def _index(node: yaml.Node | None, path: KeyPath, lines: dict[KeyPath, int], fou
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 continue
+            if key.tag != f"{_TAG}merge":
+                key.tag = f"{_TAG}str"  # a key is a name, even `no` or `1.10`
             child, line = (*path, key.value), key.start_mark.line + 1
             if key.value in seen:
                 found.append(Duplicate(child, seen[key.value], line))

@@ -6,9 +6,12 @@ This file imports nothing of sparkserve's, so it also runs alone inside another 
 import argparse
 import contextlib
 import dataclasses
+import enum
 import json
 import os
 import sys
+import types
+import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -40,12 +43,55 @@ def _describe_type(convert: Any) -> dict[str, Any]:
     if name == "parse_dataclass":
         config = convert.__defaults__[0]
         strict = getattr(config, "__pydantic_config__", {}).get("extra") == "forbid"
-        return {"type": "config"} | ({"keys": _field_names(config)} if strict else {})
+        return {"type": "config"} | (
+            {"keys": _field_names(config), "key_values": _key_values(config)} if strict else {}
+        )
     return {"type": _TYPES.get(name, "unknown")}
 
 
 def _field_names(config: Any) -> list[str]:
     return sorted(config.__dataclass_fields__) if dataclasses.is_dataclass(config) else []
+
+
+def _members(annotation: Any) -> list[Any]:
+    """The alternatives of a type, other than None."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _members(arguments[0])
+    if origin in (typing.Union, getattr(types, "UnionType", typing.Union)):
+        return [member for argument in arguments for member in _members(argument)]
+    return [] if annotation is type(None) else [annotation]
+
+
+def _key_values(config: Any) -> dict[str, Any]:
+    """What each key takes, where its type says so and no validator rewrites the value first."""
+    validators = getattr(getattr(config, "__pydantic_decorators__", None), "field_validators", {})
+    rewritten = {
+        key for each in validators.values() if each.info.mode == "before" for key in each.info.fields
+    }
+    found: dict[str, Any] = {}
+    for key in _field_names(config):
+        members = _members(config.__dataclass_fields__[key].type)
+        only = members[0] if len(members) == 1 else None
+        if isinstance(only, enum.EnumMeta):
+            found[key] = sorted(only.__members__)
+        elif key in rewritten:
+            continue
+        elif only in (int, float, bool):
+            found[key] = only.__name__
+        elif typing.get_origin(only) is typing.Literal and all(
+            isinstance(n, str) for n in typing.get_args(only)
+        ):
+            found[key] = sorted(typing.get_args(only))
+    return found
+
+
+def _speculative_values() -> dict[str, Any]:
+    from vllm.config import SpeculativeConfig, speculative
+
+    registered = getattr(speculative, "registered_speculative_methods", tuple)()
+    methods = {*typing.get_args(speculative.SpeculativeMethod), *registered}
+    return _key_values(SpeculativeConfig) | {"method": sorted(methods)}
 
 
 def _describe(action: argparse.Action, spellings: list[str]) -> dict[str, Any]:
@@ -148,6 +194,10 @@ def extract() -> dict[str, Any]:
             flags[name][field] = sorted(set(registry()))
         except (ImportError, AttributeError, KeyError) as problem:
             print(f"{name} will take any value: this vLLM keeps no such list ({problem})", file=sys.stderr)
+    try:
+        flags["--speculative-config"]["key_values"] = _speculative_values()
+    except (ImportError, AttributeError, KeyError) as problem:
+        print(f"the values in --speculative-config will not be checked ({problem})", file=sys.stderr)
     return {
         "format": FORMAT,
         "vllm": __version__,

@@ -9,9 +9,10 @@ from typing import Any
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, Refusal, error, refuse, warning
 from sparkserve.base.yamlfile import load_yaml
+from sparkserve.flags.as_typed import for_flag
 from sparkserve.flags.table import Flag, FlagTable
 from sparkserve.flags.values import FORK_ONLY, JSON_TYPES, BadValue, as_text, convert
-from sparkserve.flags.words import Argument, matches, pasted_punctuation, split_words, unknown_flag
+from sparkserve.flags.words import MAX_WORDS, Argument, matches, pasted_punctuation, split_words, unknown_flag
 
 Layer = dict[str, Argument]
 
@@ -32,6 +33,9 @@ def from_mapping(
     mapping: Mapping[str, Any], where: Callable[[str], str], table: FlagTable, folder: Path | None
 ) -> tuple[Layer, list[Finding]]:
     """Read flags from a mapping. A list is several values, unless the flag takes JSON; null is no flag."""
+    if len(mapping) > MAX_WORDS:
+        message = f"there are over {MAX_WORDS:,} flags ({where(next(iter(mapping)))})"
+        return {}, [error("too-many-arguments", message, "Check that this is the right file.")]
     arguments: list[Argument] = []
     findings: list[Finding] = []
     for key, value in mapping.items():
@@ -85,7 +89,8 @@ def _from_item(key: str, value: Any, origin: str, table: FlagTable) -> tuple[lis
         flag = table.spellings[candidates[0]]
     else:
         name = name.replace("_", "-")
-        findings.append(unknown_flag(name, origin, table))
+        given = value if isinstance(value, list) else [] if isinstance(value, bool) else [value]
+        findings.append(unknown_flag(name, origin, table, list(map(as_text, given))))
         if candidates and table.exact:
             return [], findings
         flag = Flag(name, 0 if isinstance(value, bool) else "*", type="unknown")
@@ -169,5 +174,5 @@ def _read_config(config: Argument, table: FlagTable, folder: Path | None) -> tup
             raise refuse("bad-config", f"{name} is not a mapping of flags", "Write lines like `seed: 1`.")
     except Refusal as refusal:
         return {}, list(refusal.findings)
-    mapping = json.loads(json.dumps(document.data, default=str))
+    mapping = {key: for_flag(key, value, document.spelt[key], table) for key, value in document.data.items()}
     return from_mapping(mapping, lambda key: f"{document.where(key)}, from {config.origin}", table, None)

@@ -1,10 +1,13 @@
 """The flag table: what one vLLM's `serve` command accepts. `vllm.json` is the locked version's."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+
+from sparkserve.base.files import read_text
 
 TABLE_FILE = Path(__file__).with_name("vllm.json")
 
@@ -28,6 +31,8 @@ class Flag:
     """The JSON keys that the parser accepts."""
     later_keys: Sequence[str] = ()
     """The JSON keys that the engine knows, where the parser accepts any."""
+    key_values: Mapping[str, str | Sequence[str]] = field(default_factory=dict, hash=False)
+    """By JSON key: `int`, `float`, `bool`, or the names that it takes."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,8 @@ class FlagTable:
 @cache
 def locked_table() -> FlagTable:
     return FlagTable.parse(TABLE_FILE.read_text(encoding="utf-8"))
+
+
+def pinned_vllm(lock: Path) -> set[str]:
+    """The versions of vLLM that a lock pins, without local suffixes. `lock check` judges the rest of it."""
+    return set(re.findall(r"(?im)^ *vllm(?:\[[^]\n]*\])? *===? *([\w.!]+)", read_text(lock, limit=2**23)))

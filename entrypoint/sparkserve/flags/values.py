@@ -2,9 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sparkserve.base.findings import nearest
+from pydantic import TypeAdapter, ValidationError
+
+from sparkserve.base.entries import clip
+from sparkserve.flags.advice import FORK_ONLY as FORK_ONLY
+from sparkserve.flags.advice import for_value
+from sparkserve.flags.advice import suggest as suggest
 from sparkserve.flags.table import Flag
 
 JSON_TYPES = ("json", "config", "json-or-text")
@@ -12,20 +18,14 @@ JSON_TYPES = ("json", "config", "json-or-text")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
 _STRING_OR_SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?[kKmMgGtT])\b')
 _LORA_KEYS = {"name", "path"}
+_KEY_TYPES = {"int": int, "float": float, "bool": bool}
 _EXPECTED = {
+    "bool": "true or false",
     "int": "a whole number, without separators",
     "float": "a number with a decimal point, such as 0.85",
     "size": "a whole number, such as 8192 or 8K",
     "size-or-auto": "a whole number such as 32768 or 32K, or auto",
 }
-
-
-FORK_ONLY = {
-    "--mxfp4-backend": "Remove it; only a fork has this flag.",
-    "--mxfp4-layers": "Remove it; only a fork has this flag.",
-    "table_memory": "Remove it; only a fork has this key. Our engram-disk mod keeps the tables on disk.",
-}
-"""Advice that beats the nearest spelling, by the flag or JSON key that vLLM certainly lacks."""
 
 
 class BadValue(ValueError):
@@ -64,19 +64,32 @@ def convert(flag: Flag, text: str) -> Any:
     except (ValueError, OverflowError):
         raise BadValue("bad-value", "has the wrong type", f"Give {_EXPECTED[flag.type]}.") from None
     if flag.choices and str(value) not in flag.choices:
-        raise BadValue("bad-choice", "is not one of its choices", suggest(text, flag.choices))
+        raise BadValue(
+            "bad-choice",
+            "is not one of its choices",
+            for_value(flag.name, text) or suggest(text, flag.choices),
+        )
     return value
 
 
-def suggest(word: str, known: Any) -> str:
-    starts = [name for name in known if name.lower().startswith(word.lower())]
-    guess = (
-        min(starts, key=len, default=None)
-        or nearest(word, known)
-        or nearest(word.upper(), known)
-        or nearest(word.lower(), known)
-    )
-    return f"Did you mean {guess}?" if guess else f"Use one of: {', '.join(known)}."
+def wrong_keys(flag: Flag, value: Mapping[str, Any], more: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
+    """Each value in a flag's JSON that its key cannot take, with the fix. `more` are names that mods add."""
+    for key, item in value.items():
+        kind = flag.key_values.get(key.replace("-", "_"))
+        if kind is None or item is None:
+            continue
+        if isinstance(kind, str):
+            try:
+                TypeAdapter(_KEY_TYPES[kind]).validate_python(item)
+            except ValidationError:
+                yield f"has the wrong type for {key}", f"Give {_EXPECTED[kind]}."
+        elif isinstance(item, str) and "." not in item:  # a dotted name is a class of the user's
+            names = [*kind, *more, *(["auto"] if key.endswith("backend") and kind[0].isupper() else [])]
+            if item.lower().replace("-", "_") not in {name.lower().replace("-", "_") for name in names}:
+                yield (
+                    f"has the unknown {key} {clip(item, 80)!r}",
+                    for_value(key, item) or suggest(item, names),
+                )
 
 
 def _convert(flag: Flag, text: str) -> Any:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-from sparkserve.base.entries import REDACTED, clip, is_secret
-from sparkserve.base.findings import Finding, error, nearest, warning
+from sparkserve.base.entries import REDACTED, clip, looks_secret, shown
+from sparkserve.base.findings import Finding, error, warning
+from sparkserve.flags.advice import FORK_ONLY, for_removed_flag, near_typo
 from sparkserve.flags.table import Flag, FlagTable
-from sparkserve.flags.values import FORK_ONLY, size
+from sparkserve.flags.values import BadValue, convert, size
 
 SECRET_FLAGS = {"--api-key": "API_KEY", "--hf-token": "HF_TOKEN"}
 MAX_WORDS = 1_000
@@ -62,19 +63,37 @@ class Argument:
         return [self.name, *self.values]
 
     def __str__(self) -> str:
-        return f"{self.name} {REDACTED}" if self.name in SECRET_FLAGS else clip(" ".join(self.words()), 400)
+        return (
+            f"{self.name} {REDACTED}"
+            if self.name in SECRET_FLAGS
+            else clip(shown("", " ".join(self.words())), 400)
+        )
 
 
-def unknown_flag(name: str, origin: str, table: FlagTable) -> Finding:
+def _fits(flag: Flag, values: Sequence[str]) -> bool:
+    if not values or flag.arity == 0:
+        return not values and flag.arity in (0, "?", "*")
+    try:
+        convert(flag, values[0])
+    except BadValue:
+        return False
+    return not flag.names or values[0].lower() in map(str.lower, flag.names)
+
+
+def unknown_flag(name: str, origin: str, table: FlagTable, values: Sequence[str] | None = None) -> Finding:
+    """Report a flag that the table lacks. With its `values`, only a flag that takes them is guessed."""
+    known = for_removed_flag(name, clip(" ".join(values or ()), 400))
     if (
         table.exact
+        and not known
         and name.startswith("--")
         and (starts := [word for word in table.spellings if word.startswith(name)])
     ):
         message = f"{clip(name)} is the start of several flags ({origin})"
         return error("ambiguous-flag", message, f"Write one in full: {', '.join(sorted(starts)[:8])}.")
-    guess = nearest(name, table.spellings, 0.7) or nearest(f"-{name}", table.spellings, 0.9)
-    fix = f"Did you mean {guess}?" if guess else "Remove it."
+    guess = near_typo(name if name.startswith("--") else f"-{name}", table.spellings)
+    fits = guess and (values is None or _fits(table.spellings[guess], values))
+    fix = known or (f"Did you mean {guess}?" if fits else "Remove it.")
     if table.exact:
         message = f"vLLM {table.vllm} has no flag {clip(name)} ({origin})"
         return error("unknown-flag", message, FORK_ONLY.get(name, fix))
@@ -175,8 +194,8 @@ def _read(head: str, rest: list[str], origin: str, table: FlagTable) -> tuple[Ar
         flag = table.spellings[candidates[0]]
     else:
         name = name.replace("_", "-")
-        findings.append(unknown_flag(name, origin, table))
-        if table.exact and (candidates or is_secret(name.replace("-", "_"))):
+        findings.append(unknown_flag(name, origin, table, None if keys else values))
+        if table.exact and (candidates or looks_secret(name.lstrip("-").replace("-", "_"), " ".join(values))):
             return None, findings
         flag, candidates = Flag(name, "*", type="unknown"), []
 

@@ -28,6 +28,8 @@ from sparkserve.settings.general import FLAG_SETTINGS, Settings
 # What the CPU engine needs and a recipe written for a GPU does not say.
 _CPU_ARGS = {"dtype": "float32", "enforce-eager": True, "kv-cache-memory-bytes": "2G"}
 _CPU_ENV: dict[str, Scalar] = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# Threads that spin while they wait make shared cores several times slower.
+_CPU_THREADS: dict[str, Scalar] = {"OMP_WAIT_POLICY": "PASSIVE"}
 _SHARE_SETTING, _SIZE_SETTING = "GPU_MEMORY_UTILIZATION", "TENSOR_PARALLEL_SIZE"
 
 
@@ -118,7 +120,9 @@ def _adapt_foreign(
 
 def _choose(loaded: LoadedRecipe, request: Request, settings: Settings, given: Mapping[str, Entry]) -> Choice:
     """Locate the recipe's run.sh mods, and choose its image."""
-    located, problems = script_mods.resolve(loaded, request.more_mods, settings.SKIP_MODS, request.folder)
+    located, problems = script_mods.resolve(
+        loaded, request.more_mods, settings.SKIP_MODS, request.folder, settings.MODS_PATH
+    )
     choice = choose_image(located, given["RECIPE_IMAGE"] if settings.RECIPE_IMAGE else None, request.image)
     return replace(choice, findings=[*problems, *choice.findings])
 
@@ -167,7 +171,7 @@ def on_cpu(recipe: Recipe, *, solo: bool) -> Recipe:
         "device": "cpu",
         "settings": {name: value for name, value in recipe.settings.items() if name != _SHARE_SETTING},
         "args": {key: value for key, value in args.items() if key != spelt.get(SHARE[2:])},
-        "env": (_CPU_ENV if solo else {}) | recipe.env,
+        "env": _CPU_THREADS | (_CPU_ENV if solo else {}) | recipe.env,
         "warmup": [],
     }
     return recipe.model_copy(update=changes)

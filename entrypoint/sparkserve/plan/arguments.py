@@ -16,6 +16,7 @@ from sparkserve.flags.values import BadValue, as_text, convert
 from sparkserve.flags.words import SECRET_FLAGS, Argument, FlagSource, matches
 from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.templates import names_in, render
+from sparkserve.settings.envfile import with_json_quoted, working_extra_args
 from sparkserve.settings.general import FLAG_SETTINGS
 
 AFTER_DASHES = "after --"
@@ -158,7 +159,12 @@ class Arguments:
             words = shlex.split(text.replace("\\\n", " "))
         except ValueError as problem:
             return {}, [error("bad-quoting", f"cannot split {origin}: {problem}", "Close every quote.")]
-        return from_words(words, origin, self.table, self.folder)
+        layer, findings = from_words(words, origin, self.table, self.folder)
+        if with_json_quoted(text) not in (None, text) and (fix := working_extra_args(text)):
+            findings = [
+                replace(f, fix=fix) if f.code in ("bad-json", "stray-argument") else f for f in findings
+            ]
+        return layer, findings
 
     def _admit(self, layer: Layer, findings: list[Finding], source: FlagSource) -> Layer:
         self.findings += findings

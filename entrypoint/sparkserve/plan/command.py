@@ -119,6 +119,9 @@ def _secrets(arguments: Arguments, settings: Settings) -> tuple[dict[str, str], 
         if flag in arguments.from_user or name not in secrets:
             secrets[name] = argument.values[0]
     if "API_KEY" in secrets:
+        if len(secrets["API_KEY"]) < 8 and settings.BIND_ADDRESS not in ("127.0.0.1", "::1"):
+            fix = "Set API_KEY to the output of `openssl rand -hex 16`."
+            findings.append(warning("short-key", "the key has under 8 characters, and is easy to guess", fix))
         secrets["VLLM_API_KEY"] = secrets.pop("API_KEY")
     return secrets, findings
 

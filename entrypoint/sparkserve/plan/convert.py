@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from sparkserve.base.findings import Finding, Refusal, has_errors, refuse, warning
+from sparkserve.base.yamlfile import Dumper
 from sparkserve.flags.table import locked_table
 from sparkserve.flags.values import JSON_TYPES
 from sparkserve.plan.adapt import on_cpu, without_secrets
@@ -38,6 +39,10 @@ def convert(loaded: LoadedRecipe) -> tuple[str, list[Finding]]:
         findings.append(warning("key-not-followed", message, "Keep a copy for each other layout."))
 
     recipe = _with_mods_located(recipe, loaded)
+    added = [] if CPU_MOD in recipe.mods else sorted(LAUNCHERS_ENV.keys() - recipe.env.keys())
+    notes = "".join(
+        f"# {name} is added: eugr's launcher sets it, and so does a run of the original.\n" for name in added
+    )
     recipe = (
         on_cpu(recipe, solo=recipe.nodes == 1)
         if CPU_MOD in recipe.mods
@@ -53,8 +58,8 @@ def convert(loaded: LoadedRecipe) -> tuple[str, list[Finding]]:
     if data.get("image", {}).keys() == {"name"}:
         data["image"] = data["image"]["name"]
     source = " ".join(os.path.basename(loaded.document.label).split())
-    return f"# Converted from {source}\n" + yaml.safe_dump(
-        data, sort_keys=False, allow_unicode=True, width=110
+    return f"# Converted from {source}\n{notes}" + yaml.dump(
+        data, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=110
     ), findings
 
 

@@ -4,16 +4,24 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from sparkserve.base.entries import clip
 from sparkserve.base.findings import Finding, error, warning
-from sparkserve.flags.values import FORK_ONLY, suggest
-from sparkserve.flags.words import Argument
+from sparkserve.flags.advice import FORK_ONLY, for_value, suggest
+from sparkserve.flags.named_files import named_paths
+from sparkserve.flags.values import wrong_keys
+from sparkserve.flags.words import Argument, FlagSource
 from sparkserve.plan.arguments import Arguments
+from sparkserve.plan.container_options import Volume
+from sparkserve.recipes.locations import check_model_folder
 from sparkserve.recipes.mods import Mod, known_mods
 
 _DEEPSEEK_V4 = r"deepseek.?v4"
 _MINIMAX_M3 = r"minimax.?m3"
+_BESIDE = re.compile(r"\w[\w./-]*\.(jinja2?|py)")
+_CONTAINERS_OWN = ("/cache/", "/state/", "/opt/sparkserve/", "/opt/venv/", "/root/.cache/huggingface/")
 _AUTHORS_IMAGE = "Its authors' recipes run here on an image built from their repository (docs/recipes.md)."
 
 
@@ -122,12 +130,44 @@ def _missing_files(arguments: Arguments) -> Iterator[Finding]:
         file = arguments.value(name)
         if (
             isinstance(file, str)
-            and re.fullmatch(r"\w[\w./-]*\.(jinja2?|py)", file)
+            and _BESIDE.fullmatch(file)
+            and arguments.flags[name].source is FlagSource.RECIPE
             and not os.path.isfile(arguments.folder / file)
         ):
             argument = arguments.flags[name]
             message = f"{argument} ({argument.origin}) names a file that is not in {arguments.folder}"
             yield warning("missing-file", message, "Copy it there, or remove the flag.")
+
+
+def check_paths(arguments: Arguments, model_path: str | None, volumes: Sequence[Volume]) -> Iterator[Finding]:
+    """Refuse each named path that neither this machine nor a mount has, unless an image or a mod may."""
+    loaded = arguments.loaded
+
+    def on_host(path: str) -> Path | None:
+        """None where the host cannot look: in a Docker volume, or in a folder of the container's own."""
+        for volume in (*volumes, Volume(str(arguments.folder.absolute()), "/project")):
+            if volume.holds(path):
+                found = Path(volume.source, os.path.relpath(path, volume.target))
+                return found if found.is_absolute() else None
+        return None if path.startswith(_CONTAINERS_OWN) else arguments.folder / path
+
+    if model_path:
+        yield from check_model_folder(Path(model_path), f"MODEL_PATH={clip(model_path)}", "MODEL_PATH=")
+    if loaded.recipe.needs_container:
+        return
+    repo = loaded.recipe.model.repo
+    if not model_path and repo.startswith("/") and (folder := on_host(repo)):
+        named = f"{clip(repo)} ({loaded.document.where('model', 'repo')})"
+        yield from check_model_folder(folder, named, "model: " if loaded.foreign else "repo: ")
+    for argument in arguments.flags.values():
+        of_skipped_mod = loaded.foreign and argument.source is FlagSource.RECIPE
+        for path in named_paths(argument):
+            if (of_skipped_mod and _BESIDE.fullmatch(path)) or not (found := on_host(path)):
+                continue
+            if not os.path.exists(found):
+                message = f"{argument} ({argument.origin}) names {clip(str(found))}, which does not exist"
+                fix = f"Correct the path. A relative one starts in {arguments.folder}; mount others with -v."
+                yield error("missing-file", message, fix)
 
 
 def _applies(pitfall: Pitfall, value: Any, model: str) -> bool:
@@ -148,12 +188,19 @@ def _unknown_names(
     argument: Argument, value: Any, mods: Sequence[Mod], exact: bool
 ) -> Iterator[tuple[str, str, str]]:
     flag = argument.flag
+    if isinstance(value, Mapping):
+        for reason, fix in wrong_keys(flag, value, provided(mods, flag.name)):
+            yield "bad-json-value", reason, fix
     if flag.names and isinstance(value, str):
         known = [*flag.names, *provided(mods, flag.name)]
         if value.lower() in {name.lower() for name in known} and (value in known or flag.name in _ANY_CASE):
             return
         suppliers = [mod.name for mod in known_mods().values() if value in provided([mod], flag.name)]
-        fix = f"Add {suppliers[0]} to the recipe's `mods`." if suppliers else suggest(value, known)
+        fix = (
+            f"Add {suppliers[0]} to the recipe's `mods`."
+            if suppliers
+            else for_value(flag.name, value) or suggest(value, known)
+        )
         yield "bad-choice", "names nothing that vLLM knows", fix
     elif flag.later_keys and isinstance(value, Mapping):
         for key in value.keys() - set(flag.later_keys):

@@ -3,12 +3,14 @@
 Each step takes the values of earlier steps, changes none of them, and returns a new value with its findings.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from sparkserve.base.entries import Entry, Source, is_secret, redact, secrets_of
-from sparkserve.base.findings import Finding, Refusal, error, nearest, warning
-from sparkserve.flags.table import FlagTable, locked_table
+from sparkserve.base.entries import Entry, Source, hide_tokens, is_secret, redact, secrets_of
+from sparkserve.base.findings import Finding, Refusal, capped, error, nearest, warning
+from sparkserve.base.paths import project_root
+from sparkserve.flags.table import FlagTable, locked_table, pinned_vllm
 from sparkserve.plan import sizes
 from sparkserve.plan.adapt import AdaptedRecipe, adapt_recipe, without_secrets
 from sparkserve.plan.address import settle_address
@@ -19,7 +21,7 @@ from sparkserve.plan.container_options import check_options
 from sparkserve.plan.image_choice import Engine
 from sparkserve.plan.launch import LOCAL, Launch, NodePlan, Plan
 from sparkserve.plan.own_command import own_command
-from sparkserve.plan.pitfalls import check_pitfalls
+from sparkserve.plan.pitfalls import check_paths, check_pitfalls
 from sparkserve.plan.placement import listed_nodes, place
 from sparkserve.plan.request import Request
 from sparkserve.plan.variables import DEFAULT_ENV as DEFAULT_ENV
@@ -27,12 +29,14 @@ from sparkserve.plan.variables import (
     Variables,
     check_meant_as_settings,
     check_mods_load,
+    check_process_limits,
     check_variables,
     engine_env,
     render_variables,
     unused_setting,
 )
 from sparkserve.recipes.catalogue import LoadedRecipe
+from sparkserve.recipes.locations import check_names
 from sparkserve.recipes.mods import Mod, known_mods
 from sparkserve.recipes.settings import RecipeValues, recipe_values
 from sparkserve.recipes.templates import names_in
@@ -91,9 +95,13 @@ def _plan(
     """The plan with each finding once, and no secret in any of them."""
     entries = (*request.entries, *variables.of_recipe.values())
     secrets = secrets_of(request.inherited).union(*(secrets_of({e.name: e.value}) for e in entries))
+
+    def hide(text: str) -> str:
+        return hide_tokens(redact(text, secrets))
+
     redacted = (
-        replace(finding, message=redact(finding.message, secrets), fix=redact(finding.fix, secrets))
-        for finding in dict.fromkeys((*request.findings, *resolved.findings, *findings))
+        replace(finding, message=hide(finding.message), fix=hide(finding.fix))
+        for finding in capped(dict.fromkeys((*request.findings, *resolved.findings, *findings)))
     )
     return Plan(request.name, launch, tuple(redacted))
 
@@ -116,7 +124,8 @@ def _deployment(
         *adapted.findings,
         *check_modules(recipe.warmup),
         *(warning("caution", text, "Nothing, if you have allowed for it.") for text in recipe.cautions),
-        *_check_mods(loaded, adapted.table),
+        *check_names(loaded),
+        *_check_vllm_version(loaded, adapted.table),
         *values.findings,
         *_check_declared_settings(loaded, values),
         *variables.findings,
@@ -155,6 +164,8 @@ def _launch(request: Request, resolved: Resolved, deployment: _Deployment) -> tu
         *arguments.findings,
         *_check_sizes(arguments, deployment, settings),
         *of_nodes,
+        *check_process_limits(nodes[0].command or nodes[0].argv, nodes[0].env),
+        *(check_paths(arguments, settings.MODEL_PATH, container.volumes) if request.look_at_paths else ()),
         *check_options(container, len(nodes)),
     ]
 
@@ -187,15 +198,27 @@ def _host_env(
     return {**inherited, **{name: entry.value for name, entry in given.items()}, **downloading}
 
 
-def _check_mods(loaded: LoadedRecipe, table: FlagTable) -> Iterator[Finding]:
+def _check_vllm_version(loaded: LoadedRecipe, table: FlagTable) -> Iterator[Finding]:
+    """Refuse a flag table or a mod that is for another vLLM than the one that will run."""
+    version, lock = table.vllm.partition("+")[0], project_root() / "wheels.lock"
+    ours = loaded.recipe.image is None and table.locked and lock.is_file()
+    if ours and (pinned := pinned_vllm(lock)) and version not in pinned:
+        message = f"wheels.lock pins vLLM {max(pinned)}, but flags are checked against vLLM {version}"
+        fix = f"Run scripts/generate.py with the new vLLM (docs/testing.md), or pin vllm=={version} again."
+        yield error("stale-flag-table", message, fix)
+        version = max(pinned)
+    yield from _check_mods(loaded, version)
+
+
+def _check_mods(loaded: LoadedRecipe, vllm: str) -> Iterator[Finding]:
     for position, name in enumerate(loaded.recipe.mods):
         where = loaded.document.where("mods", position)
         if (mod := known_mods().get(name)) is None:
             guess = nearest(name, known_mods())
             fix = f"Did you mean {guess}?" if guess else f"The mods are: {', '.join(known_mods())}."
             yield error("unknown-mod", f"there is no mod named {name} ({where})", fix)
-        elif mod.vllm != table.vllm.partition("+")[0]:
-            message = f"the mod {name} fits vLLM {mod.vllm}, not {table.vllm} ({where})"
+        elif mod.vllm != vllm:
+            message = f"the mod {name} fits vLLM {mod.vllm}, not {vllm} ({where})"
             fix = f"Go back to vLLM {mod.vllm}, or port the mod (docs/mods.md)."
             yield error("mod-version", message, fix)
 
@@ -231,5 +254,7 @@ def _check_environment(request: Request, resolved: Resolved, deployment: _Deploy
     also_read = {name for mod in deployment.mods for name in mod.env}
     if recipe.own_command:
         also_read.update(recipe.env)
+    if foreign := deployment.adapted.loaded.foreign:  # its command may name the user's variables
+        also_read.update(re.findall(r"\$\{?(\w+)", str(foreign.data.get("command"))))
     yield from check_variables(deployment.variables, resolved, table, also_read)
     yield from check_meant_as_settings(request.name, deployment.variables, resolved, table, also_read)

@@ -41,6 +41,8 @@ class Request:
     """From --apply-mod."""
     container: ContainerOptions = field(default_factory=ContainerOptions)
     image: ImageKnowledge = "remembered"
+    look_at_paths: bool = False
+    """This machine is the one that will run it, so the paths that it names must be here."""
 
 
 def host_environment() -> dict[str, str]:

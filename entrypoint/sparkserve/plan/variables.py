@@ -1,10 +1,12 @@
 """The engine's environment: the recipe's variables, the user's over them, and the checks on both."""
 
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
-from sparkserve.base.entries import Entry, Source
+from sparkserve.base.entries import Entry, Source, clip
 from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.values import as_text
@@ -13,9 +15,12 @@ from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.templates import render
 from sparkserve.settings import rules
 from sparkserve.settings.eugr import is_forwarded
+from sparkserve.settings.foreign_names import check_foreign_name
 from sparkserve.settings.general import Settings
 from sparkserve.settings.resolve import Resolved
 
+MAX_LAUNCH_BYTES = 131_072
+"""Linux allows one variable this much, and the whole launch reaches the entrypoint in one."""
 DEFAULT_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     # Cold starts on a Spark have taken 32 minutes. The supervisor notices a real hang sooner.
@@ -73,6 +78,26 @@ def engine_env(
     return dict(sorted({**env, **secrets}.items()))
 
 
+def check_process_limits(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[Finding]:
+    """Refuse what no process can be given."""
+    flags = accumulate(argv, lambda flag, word: word.partition("=")[0] if word.startswith("--") else flag)
+    parts = [*zip(flags, argv, strict=True), *((name, f"{name}={value}") for name, value in env.items())]
+    sizes = [(len(text.encode(errors="replace")), name) for name, text in parts]
+    if (total := sum(size for size, _ in sizes)) > MAX_LAUNCH_BYTES:
+        size, name = max(sizes)
+        message = (
+            f"the flags and variables take {total:,} bytes, of which {clip(name, 80)} takes {size:,}; "
+            f"the limit is {MAX_LAUNCH_BYTES:,}"
+        )
+        yield error(
+            "value-too-large", message, "Put a long text, such as a template, in a file and name that."
+        )
+    for name, text in parts:
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+            message = f"{clip(name, 80)} holds a NUL or half a character, which no process can be given"
+            yield error("bad-value", message, "In YAML, put text that holds a \\ in single quotes.")
+
+
 def check_mods_load(mods: Collection[str], env: Mapping[str, str]) -> Iterator[Finding]:
     """Refuse a list of vLLM's plugins that leaves out the one which loads the recipe's mods."""
     if mods and "sparkserve" not in env.get("VLLM_PLUGINS", "sparkserve").split(","):
@@ -90,6 +115,7 @@ def check_variables(
     yield from rules.check_not_empty(in_force.values(), resolved.settings.ALLOW_EMPTY_ENV)
     yield from rules.check_arch(in_force.get(arch))
     yield from rules.check_shell_only(in_force.values())
+    yield from rules.check_folders(entries.values())
     if arch in variables.of_recipe:
         yield from rules.check_arch(variables.of_recipe[arch])
     yield from rules.check_engine_variables(variables.merged.values(), table, also_read)
@@ -102,12 +128,18 @@ def check_meant_as_settings(
     for name, entry in variables.of_user.items():
         if entry.inherited or is_forwarded(entry) or name in also_read or name in variables.of_recipe:
             continue
-        if not name.startswith(rules.ENGINE_PREFIXES) and any(
+        if foreign := check_foreign_name(entry):
+            yield foreign
+        elif not name.startswith(rules.ENGINE_PREFIXES) and any(
             name in other.settings for other in shipped_recipes()
         ):
             yield unused_setting(recipe_name, entry)
         elif misspelt := rules.check_spelling(entry, resolved.names, table):
             yield misspelt
+        elif entry.source is Source.ENV_FILE and not entry.blank and not rules.has_known_reader(name, table):
+            message = f"{entry} is not a setting, and nothing in the engine is known to read it"
+            fix = "Remove it, unless a plugin reads it: then list it under the recipe's `env`."
+            yield warning("unknown-env", message, fix)
 
 
 def unused_setting(recipe_name: str, entry: Entry) -> Finding:

@@ -15,6 +15,7 @@ from sparkserve.base.findings import Finding, Refusal, error, nearest, refuse
 from sparkserve.base.paths import project_root
 from sparkserve.base.yamlfile import Document, KeyPath, load_yaml
 from sparkserve.flags.table import FlagTable, locked_table
+from sparkserve.recipes.as_typed import as_typed
 from sparkserve.recipes.foreign.keys import is_foreign, with_includes
 from sparkserve.recipes.foreign.translate import UserChoices, translate
 from sparkserve.recipes.schema import Evidence, Image, Recipe, Setting, Weights, Wheel
@@ -69,7 +70,7 @@ def find_recipe(reference: str, folder: Path) -> Path:
         for suffix in ("", *_SUFFIXES):
             if os.path.exists(path := base / f"{reference}{suffix}") and not path.is_dir():
                 return path
-    guess = nearest(reference, known)
+    guess = ", ".join(name for name in known if name.startswith(f"{reference}-")) or nearest(reference, known)
     raise refuse(
         "unknown-recipe",
         f"there is no recipe or file named {clip(reference)!r}",
@@ -79,7 +80,7 @@ def find_recipe(reference: str, folder: Path) -> Path:
 
 def load_recipe(path: Path) -> LoadedRecipe:
     label = f"recipes/{path.name}" if path.parent.name == "recipes" else str(path)
-    document = load_yaml(read_text(path), label)
+    document = as_typed(load_yaml(read_text(path), label))
     if isinstance(document.data, dict) and is_foreign(document.data):
         return read_foreign(with_includes(document, path), path, locked_table(), UserChoices())
     return replace(parse_recipe(document, recipe_name(str(path))), path=path)

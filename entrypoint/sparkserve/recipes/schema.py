@@ -12,7 +12,9 @@ VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]
 FullPath = Annotated[str, StringConstraints(pattern=r"^(/[A-Za-z0-9_][A-Za-z0-9_.+-]*)+$")]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Scalar = bool | int | float | str
-Capability = Literal["chat", "knowledge", "tools", "reasoning", "json-schema", "recall"]
+Capability = Literal[
+    "chat", "knowledge", "tools", "reasoning", "json-schema", "recall", "embedding", "rerank"
+]
 EvidenceKind = Literal[
     "served-on-cpu", "kernels-on-h100", "engine-on-gpu", "flags-accepted", "reported", "run-on-spark"
 ]
@@ -29,6 +31,9 @@ class Weights(Part):
     exclude: list[Text] = Field([], description="Patterns of files not to download.")
     on_disk_gb: dict[Text, float] = Field({}, description="By mod: the GB that this mod keeps out of memory.")
     download: bool = Field(True, description="False where the image or vLLM fetches the weights itself.")
+    architecture: Text | None = Field(None, description="From config.json. MODEL_PATH must hold the same.")
+    heads: int | None = Field(None, ge=1, description="Attention heads, for checks before any download.")
+    max_context: int | None = Field(None, ge=1, description="The model's own limit, for the same checks.")
 
 
 class Image(Part):

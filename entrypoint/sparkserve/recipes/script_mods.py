@@ -14,6 +14,8 @@ SCRIPT = "run.sh"
 MAX_FILES = 10_000
 MAX_BYTES = 4 * 10**9
 
+_EUGR = "spark-vllm-docker"
+_EUGR_URL = f"https://github.com/eugr/{_EUGR}"
 _LEVELS = 4  # a recipe may lie in recipes/4x-spark-cluster/ of a checkout, or deeper in a registry
 # Mods that start a background job, which no image layer can hold.
 _UNNEEDED = {"drop-caches": "the supervisor releases the weights' page cache itself"}
@@ -23,17 +25,27 @@ def mod_name(reference: str) -> str:
     return Path(reference).name.removesuffix(".zip")
 
 
-def locate(reference: str, recipe: Path | None, folder: Path) -> Path | None:
+def locate(reference: str, recipe: Path | None, folder: Path, search: str | None = None) -> Path | None:
     """Find a run.sh mod.
 
-    Beside the recipe, in the checkout that holds it, or in ours. A leading `mods/` is optional.
+    Beside the recipe, in the checkout that holds it, in ours, in the folders of `search` (MODS_PATH), or in
+    a clone of eugr's repository. A leading `mods/` is optional.
     """
     bases = [*(recipe.absolute().parents[:_LEVELS] if recipe else ()), folder.absolute()]
+    listed = [Path(os.path.expanduser(each)).absolute() for each in (search or "").split(":") if each]
+    clones = [base / _EUGR for base in (*bases, folder.absolute().parent, Path.home())]
+    bases += [*listed, *clones, *_sparkruns_clones()]
     if reference.startswith("@"):  # sparkrun's @registry/path, of which only a local copy can be used
         reference = reference.partition("/")[2] or reference
     paths = [base / middle / os.path.expanduser(reference) for base in bases for middle in ("", "mods")]
+    paths += [base / reference.removeprefix("mods/") for base in listed]
     scripted = next((path for path in paths if os.path.isfile(path / SCRIPT) or os.path.isfile(path)), None)
     return scripted or next(filter(os.path.isdir, paths), None)
+
+
+def _sparkruns_clones() -> list[Path]:
+    """The registries that sparkrun has fetched, eugr's among them."""
+    return sorted((Path.home() / ".cache/sparkrun/registries").glob("*"))
 
 
 def files_of(folder: Path) -> Iterator[Path]:
@@ -44,11 +56,15 @@ def files_of(folder: Path) -> Iterator[Path]:
 
 
 def resolve(
-    loaded: LoadedRecipe, more: Sequence[str], skipped: str | None, folder: Path
+    loaded: LoadedRecipe, more: Sequence[str], skipped: str | None, folder: Path, search: str | None = None
 ) -> tuple[LoadedRecipe, list[Finding]]:
     """The recipe with each mod as a full path. `more` is from --apply-mod, and `skipped` from SKIP_MODS."""
     wanted = [
-        (reference, locate(reference, loaded.path, folder), loaded.document.where("script_mods", position))
+        (
+            reference,
+            locate(reference, loaded.path, folder, search),
+            loaded.document.where("script_mods", position),
+        )
         for position, reference in enumerate(loaded.recipe.script_mods)
     ]
     names = [mod_name(reference) for reference, _, _ in wanted]
@@ -72,7 +88,8 @@ def resolve(
         elif found is None:
             message = f"the mod {clip(reference)} is not here ({where})"
             fix = (
-                "Run the recipe from the checkout that has it, or copy the mod's folder beside the recipe. "
+                f"sparkrun takes such mods from eugr's repository: run `git clone {_EUGR_URL}` beside the "
+                "recipe, or set MODS_PATH to the folder that has it. "
                 f"To do without it, pass --skip-mods {name}."
             )
             findings.append(error("missing-mod", message, fix))

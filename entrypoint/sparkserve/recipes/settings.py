@@ -1,12 +1,13 @@
 """A recipe's own settings: the user's values over its defaults, with their types."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from sparkserve.base.entries import Entry
+from sparkserve.base.entries import Entry, Source
 from sparkserve.base.findings import Finding, error
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.values import BadValue, as_text, convert
@@ -57,11 +58,23 @@ def resolve_recipe_settings(
             values[name] = _parse(entry, declared.get(name), table)
             accepted[name] = entry
         except ValueError as problem:
-            instead = (
-                f"Write {name}={as_text(values[name])}, or delete" if name in values else "Correct or delete"
-            )
-            findings.append(error("bad-setting", f"{entry} must be {problem}", f"{instead} the line."))
+            findings.append(error("bad-setting", f"{entry} must be {problem}", _fix(entry, values.get(name))))
     return values, accepted, findings
+
+
+def _fix(entry: Entry, default: Scalar | None) -> str:
+    """What to write: the number that was meant where that is plain, or else the recipe's own value."""
+    text, meant = entry.value.strip(), None
+    if entry.name == "GPU_MEMORY_UTILIZATION":
+        if share := re.fullmatch(r"(\d{1,2}) ?%|0,(\d+)", text):
+            meant = f"{int(share[1]) / 100:g}" if share[1] else f"0.{share[2]}"
+    elif entry.name in FLAG_SETTINGS and re.fullmatch(r"\d{1,3}([,. ]\d{3})+", text):
+        meant = re.sub(r"\D", "", text)
+    undo = "delete the line" if entry.source is Source.ENV_FILE else "leave it out"
+    if meant is None and default is None:
+        return f"Correct it, or {undo}."
+    written = f"{entry.origin} " if entry.source is Source.OPTION else f"{entry.name}="
+    return f"Write {written}{meant}" if meant else f"Write {written}{as_text(default)}, or {undo}."
 
 
 def _parse(entry: Entry, setting: Setting | None, table: FlagTable) -> Scalar:

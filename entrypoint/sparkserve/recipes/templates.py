@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from sparkserve.base.entries import clip
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from jinja2.sandbox import SandboxedEnvironment
 
 MAX_LENGTH = 10_000
+MAX_OUTPUT = 131_072
+"""Characters that one template may take from the settings, and may make."""
 _FILTERS = (
     "abs",
     "first",
@@ -46,11 +49,9 @@ def render(value: Any, context: Mapping[str, Any], where: str) -> Any:
     if not isinstance(value, str) or "{{" not in value:
         return value
 
-    from jinja2 import TemplateError
-
     try:
         return _evaluate(value, context)
-    except (TemplateError, ArithmeticError, TypeError, ValueError, RecursionError, SyntaxError) as problem:
+    except Exception as problem:  # an expression is a program, and may raise anything
         name = str(problem).split("'")[1] if str(problem).endswith("' is undefined") else None
         guess = name and nearest(name, context)
         raise refuse(
@@ -72,14 +73,24 @@ def _evaluate(template: str, context: Mapping[str, Any]) -> Any:
     if len(template) > MAX_LENGTH:
         raise ValueError(f"it is longer than {MAX_LENGTH:,} characters")
     tree = _sandbox().parse(template)
-    output = tree.body[0]
-    if len(tree.body) > 1 or not isinstance(output, nodes.Output):
+    output = tree.body[0] if len(tree.body) == 1 else None
+    if not isinstance(output, nodes.Output):
         raise ValueError("only {{ expressions }} are allowed, not statements")
     for call in tree.find_all(nodes.Call):
         if not (isinstance(call.node, nodes.Name) and call.node.name == "range"):
             raise ValueError("the only function is range()")
+    names = [name.name for name in tree.find_all(nodes.Name)]
+    if "self" in names:
+        raise ValueError("'self' is undefined")
+    _check_size(context[name] for name in names if name in context)
     values = [_value(part, context) for part in output.nodes]
+    _check_size(values)
     return values[0] if len(values) == 1 else "".join(map(as_text, values))
+
+
+def _check_size(values: Iterable[Any]) -> None:
+    if any(total > MAX_OUTPUT for total in accumulate(len(as_text(value)) for value in values)):
+        raise ValueError(f"it would make more than {MAX_OUTPUT:,} characters")
 
 
 def _value(expression: Any, context: Mapping[str, Any]) -> Any:

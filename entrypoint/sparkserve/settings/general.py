@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, SecretStr, ValidationErro
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from sparkserve.base.entries import Entry
+from sparkserve.base.entries import Entry, is_secret
 from sparkserve.base.findings import Finding, error
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -79,11 +79,13 @@ class Settings(BaseSettings):
     RECIPE_IMAGE: str | None = Field(None, pattern=IMAGE_NAME, max_length=300, examples=["vllm-node"])
     RECIPE_DEVICE: Literal["gpu", "cpu"] | None = Field(None, examples=["cpu"])
     SKIP_MODS: str | None = Field(None, examples=["all"])
+    MODS_PATH: str | None = Field(None, exclude=True, examples=["~/spark-vllm-docker"])
     CONTAINER_NAME: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w.-]+$", examples=["vllm_node"])
     LOCAL_IP: str | None = Field(None, examples=["192.168.177.11"])
     COPY_HOSTS: str | None = Field(None, examples=["192.168.177.12"])
     CLUSTER_LINKS: str | None = Field(None, examples=["[]"])
     DEMO_BASE_IMAGE: str | None = Field(None, examples=["sparkserve-base:local"])
+    APT_SNAPSHOT: str | None = Field(None, pattern=r"^(none|\d{8}T\d{6}Z)$", examples=["none"])
     SPARK_BASE_IMAGE: str | None = Field(None, examples=["nvidia/cuda@sha256:..."])
 
     @classmethod
@@ -112,7 +114,6 @@ def read_settings(model: type[Model], entries: Mapping[str, Entry]) -> tuple[Mod
         field = fields[name]
         example = field.examples[0] if field.examples else field.default
         reason = reason.removeprefix("Value error, ")
-        findings.append(
-            error("bad-setting", f"{entries[name]}: {reason}", f"Write a line like {name}={example}")
-        )
+        fix = "Paste it again, on its own." if is_secret(name) else f"Write a line like {name}={example}"
+        findings.append(error("bad-setting", f"{entries[name]}: {reason}", fix))
     return model(**{name: value for name, value in values.items() if name not in reasons}), findings

@@ -1,10 +1,14 @@
 """The rules for variables, and the engine's environment that follows from them."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from sparkserve.base.entries import INHERITED, Entry, Source
+from sparkserve.base.entries import INHERITED, Entry, Source, clip, shown
 from sparkserve.base.findings import Finding, error, nearest, warning
+from sparkserve.flags.advice import for_removed_variable, near_typo
 from sparkserve.flags.table import FlagTable
+from sparkserve.settings.envfile import written_out
+from sparkserve.settings.foreign_names import is_foreign_name
 
 ARCH_VARIABLE = "CUTE_DSL_ARCH"
 ARCH = "sm_121a"
@@ -22,6 +26,36 @@ _SHELL_ONLY = ("XDG_CACHE_HOME", "SPARKSERVE_HOME", "SPARKSERVE_STATE")
 HOST_VARIABLES = frozenset(("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", *_SHELL_ONLY))
 _BUILD_VARIABLES = ("DEMO_ENGINE_IMAGE", "SPARK_ENGINE_IMAGE", "APT_SNAPSHOT", "SPARKSERVE_USER")
 _HOST_PREFIXES = ("COMPOSE_", "DOCKER_", "BUILDKIT_", "PIP_", "UV_", *_BUILD_VARIABLES)
+_OTHER_READERS = (
+    *(
+        "LD_",
+        "PYTHON",
+        "NVIDIA_",
+        "UCX_",
+        "RAY_",
+        "OTEL_",
+        "AWS_",
+        "MKL_",
+        "OPENBLAS_",
+        "TOKENIZERS_",
+        "SSL_",
+    ),
+    *("SAFETENSORS_", "TIKTOKEN_", "CUBLAS", "CUDNN_", "NVSHMEM_", "LC_", "REQUESTS_", "MALLOC_", "RUST_"),
+    *(
+        "TZ",
+        "LANG",
+        "PATH",
+        "MAX_JOBS",
+        "NVCC_",
+        "DO_NOT_TRACK",
+        "HUGGING_FACE_HUB_TOKEN",
+        "TP_SOCKET_IFNAME",
+    ),
+)
+_THE_USERS = (Source.ENV_FILE, Source.OVERRIDE)
+_MOST_GUESSES = 100
+# Compose takes these from the shell first, for the container's label and mount.
+_INTERPOLATED = ("RECIPE", "MODEL_PATH")
 _INSTEAD = {
     "VLLM_API_KEY": "API_KEY",
     "SPARKSERVE_MODS": "the recipe's `mods` list",
@@ -44,7 +78,11 @@ def choose_entries(
         if surprising and shadowed and shadowed.inherited and shadowed.value != entry.value:
             message = f"{entry} is used, and not {shadowed}"
             findings.append(
-                warning("shadowed-env", message, f"Edit that line, or pass -e {entry.name}=VALUE.")
+                warning(
+                    "shadowed-env",
+                    message,
+                    f"Edit or delete that line. `sparkserve run` also takes -e {entry.name}=VALUE.",
+                )
             )
         chosen[entry.name] = entry
     return chosen, findings
@@ -79,6 +117,34 @@ def check_shell_only(entries: Iterable[Entry]) -> Iterator[Finding]:
             yield error("reserved-env", f"{entry} has no effect there", f"Export {entry.name} in your shell.")
 
 
+def check_folders(entries: Iterable[Entry]) -> Iterator[Finding]:
+    """Refuse a cache path that would put the weights somewhere else than was meant."""
+    for entry in entries:
+        if entry.name not in HOST_VARIABLES - {*_SHELL_ONLY} or entry.inherited or entry.blank:
+            continue
+        if "$" in entry.value:
+            yield error("bad-setting", f"{entry} names a folder with a $ in its name", written_out(entry))
+        elif not entry.value.startswith(("/", "~")):
+            report = warning if entry.value.startswith(".") else error
+            message = f"{entry} is relative, so its meaning changes with the current folder"
+            yield report("bad-setting", message, f"Write {entry.name}={os.path.abspath(entry.value)}")
+
+
+def check_under_compose(entries: Iterable[Entry], inherited: Mapping[str, str]) -> Iterator[Finding]:
+    """Refuse a name that Compose has taken from the shell, where the entrypoint would take it from `.env`."""
+    for entry in entries:
+        if entry.name in _INTERPOLATED and inherited.get(entry.name, entry.value) != entry.value:
+            theirs = Entry(entry.name, inherited[entry.name], "the shell")
+            message = f"Compose has used {theirs}, which differs from {entry}"
+            yield error("env-conflict", message, f"Run `unset {entry.name}`, or delete that line of .env.")
+
+
+def has_known_reader(name: str, table: FlagTable) -> bool:
+    """Whether vLLM, one of its libraries or the system may read a variable of this name."""
+    prefixed = name.startswith((*ENGINE_PREFIXES, *_OTHER_READERS))
+    return prefixed or name in table.variables or name.upper().endswith("_PROXY")
+
+
 def is_for_engine(entry: Entry) -> bool:
     """Whether a variable, an entry that is not a setting, goes to vLLM's environment."""
     if entry.name in HOST_VARIABLES or entry.name.startswith(_HOST_PREFIXES):
@@ -90,6 +156,7 @@ def check_engine_variables(
     entries: Iterable[Entry], table: FlagTable, of_mods: Collection[str]
 ) -> Iterator[Finding]:
     report = error if table.exact else warning
+    guesses = iter(range(_MOST_GUESSES))
     for entry in entries:
         name = entry.name
         if name in _INSTEAD:
@@ -104,8 +171,16 @@ def check_engine_variables(
                     "removed-env", f"vLLM {table.vllm} stops on {entry}", "Remove it; one runner is left."
                 )
         elif name.startswith("VLLM_") and name not in table.variables and name not in of_mods:
-            guess = nearest(name, table.variables, 0.88)
-            fix = f"Did you mean {guess}?" if guess else "Remove it, unless a mod or another image reads it."
+            if is_foreign_name(name) and entry.source in _THE_USERS and not entry.prefixed:
+                continue  # reported with the setting that it stands for
+            fix = for_removed_variable(name, clip(shown(name, entry.value)))
+            if (
+                fix is None
+                and next(guesses, None) is not None
+                and (guess := near_typo(name, table.variables))
+            ):
+                fix = f"Did you mean {guess}?"
+            fix = fix or "Remove it, unless a mod or another image reads it."
             yield warning("unknown-env", f"vLLM {table.vllm} does not read {entry}", fix)
 
 

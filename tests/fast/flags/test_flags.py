@@ -19,7 +19,11 @@ def model(repo):
         ("--reasoning-parser qwen", "bad-choice", "qwen3"),
         ("--hf-overrides '{a: 1}'", "bad-json", "double quotes"),
         ("--hf-overrides '{\"a\": 1'", "bad-json", "JSON"),
-        ('--kernel-config {"moe_backend":"auto"}', "bad-json", "single quotes around it"),
+        (
+            '--kernel-config {"moe_backend":"auto"}',
+            "bad-json",
+            """EXTRA_VLLM_ARGS=--kernel-config '{"moe_backend":"auto"}'""",
+        ),
         ("-sc.num_speculative_token 3", "unknown-json-key", "num_speculative_tokens"),
         ("-cc.mod 3", "unknown-json-key", "Did you mean mode?"),
         ("\u2014enforce-eager", "pasted-punctuation", "--enforce-eager"),

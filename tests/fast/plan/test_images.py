@@ -138,8 +138,10 @@ def test_paths_of_eugrs_container_keep_their_meaning(tmp_path):
         "/root/.cache/huggingface",
         None,
     )
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "config.json").write_text("{}")
+    assert model_folder(run(tmp_path, eugr(f"vllm serve {mine}")).accepted()) == str(mine)
     recipe = eugr("vllm serve /models/mine")
-    assert model_folder(run(tmp_path, recipe).accepted()) == "/models/mine"
     assert model_folder(run(tmp_path, recipe, "-v", f"{tmp_path}:/models").accepted()) is None
 
 

@@ -59,7 +59,7 @@ def test_image_build_refuses_an_empty_base_as_run_does(tmp_path, monkeypatch, ca
 
 
 def test_doctor_checks_the_port_that_run_uses(tmp_path, monkeypatch):
-    class Asked(Exception):
+    class Asked(BaseException):
         pass
 
     def checkup(env, needs, load):

@@ -25,9 +25,7 @@ def test_the_command_line_beats_the_file_which_beats_the_shell_and_the_recipe(tm
     "saved",
     [
         b"RECIPE=demo\r\nPORT=9001\r\n",
-        b"RECIPE=demo\rPORT=9001",
         codecs.BOM_UTF8 + b"RECIPE=demo\nPORT=9001\n",
-        "RECIPE=demo\r\nPORT=9001\r\n".encode("utf-16"),
         b"  RECIPE = demo  \n\n\texport PORT='9001' # why\n",
         b'RECIPE="demo"\nPORT=" 9001 "\n',
     ],
@@ -35,6 +33,15 @@ def test_the_command_line_beats_the_file_which_beats_the_shell_and_the_recipe(tm
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
     result = plan(tmp_path, None, env=saved)
     assert (result.name, result.launch.port, result.findings) == ("demo", 9001, ())
+
+
+@pytest.mark.parametrize(
+    "saved", [b"RECIPE=demo\rPORT=9001", "RECIPE=demo\r\nPORT=9001\r\n".encode("utf-16")]
+)
+def test_a_file_that_compose_cannot_read_is_read_with_a_warning(tmp_path, saved):
+    result = plan(tmp_path, None, env=saved)
+    assert (result.name, result.launch.port) == ("demo", 9001)
+    assert "Save it as UTF-8" in only(result, "ambiguous-env", "warning")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The keys of a foreign file: which it may have, their types, its `include`, and what we do not run."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from sparkserve.base.entries import clip
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, Refusal, error, nearest, refuse, warning
 from sparkserve.base.yamlfile import Document, load_yaml
+from sparkserve.recipes.as_typed import as_typed
 from sparkserve.recipes.foreign.command import other_engine
 
 MAX_INCLUDES = 8
@@ -31,6 +33,15 @@ _NOT_FOLLOWED = {
     "readiness": "A real completion decides; BOOT_TIMEOUT limits the wait.",
     "layout": "List the nodes in rank order with -n or CLUSTER_NODES.",
     "cluster_config": "Use HF_HOME, MODEL_PATH and -v.",
+}
+_OF_COMPOSE = {
+    "volumes": "-v",
+    "mounts": "-v",
+    "ports": "-p",
+    "environment": "Rename it to `env`.",
+    "image": "Rename it to `container`.",
+    "env_file": "Pass --config FILE, or move its lines to .env.",
+    "shm_size": "Set it in compose.override.yaml.",
 }
 _REFUSED = {
     "pre_exec": ("needs-shell", "runs shell commands before the server", "Move them into a run.sh mod."),
@@ -123,6 +134,7 @@ def with_includes(document: Document, path: Path, depth: int = 0) -> Document:
     candidates = [path.parent / f"{name}{suffix}" for suffix in (".yaml", ".yml", "")]
     source = next(filter(Path.is_file, candidates), candidates[0])
     base = load_yaml(read_text(source, f"{source.name} (included in {where})"), source.name)
+    base = as_typed(base)
     if not isinstance(base.data, dict):
         raise refuse("bad-include", f"{source} is not a recipe ({where})", "Include a recipe file.")
     below = with_includes(base, source, depth + 1).data
@@ -161,6 +173,18 @@ def read_keys(document: Document) -> tuple[Keys, list[Finding]]:
         raise Refusal(*findings) from None
 
 
+def _compose_fix(key: str, value: Any) -> str:
+    """What does here what a key of Compose's would: the option to pass, or a sentence."""
+    instead = _OF_COMPOSE[key]
+    if not instead.startswith("-"):
+        return instead
+    items = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+    options = " ".join(f"{instead} {shlex.quote(item)}" for item in items or ["HOST:CONTAINER"])
+    return f"Pass {clip(options, 400)} to `run`" + (
+        ", or set MODEL_PATH for a model." if instead == "-v" else "."
+    )
+
+
 def _review(data: Mapping[Any, Any], document: Document) -> Iterator[Finding]:
     for twice in document.duplicates:
         key, lines = clip(".".join(map(str, twice.path))), f"lines {twice.first_line} and {twice.line}"
@@ -178,6 +202,8 @@ def _review(data: Mapping[Any, Any], document: Document) -> Iterator[Finding]:
             yield warning(
                 "key-not-followed", f"{key}{parts} has no effect here ({where})", _NOT_FOLLOWED[key]
             )
+        elif key in _OF_COMPOSE:
+            yield warning("key-not-followed", f"{key} has no effect here ({where})", _compose_fix(key, value))
         elif key not in (known := (*Keys.model_fields, *_NOTES, *_NOT_FOLLOWED, *_REFUSED)):
             guess = nearest(str(key), known, 0.75)
             message = f"{clip(str(key), 80)} is not a key of eugr's or sparkrun's, and is ignored ({where})"

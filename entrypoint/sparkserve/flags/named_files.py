@@ -1,0 +1,39 @@
+"""The files and folders that flags name, which vLLM opens only once it is starting."""
+
+import json
+from collections.abc import Iterator
+
+from sparkserve.flags.words import Argument
+
+_FILES = (
+    *("--chat-template", "--tool-parser-plugin", "--reasoning-parser-plugin"),
+    *("--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"),
+)
+_REPO_OR_FOLDER = ("--tokenizer", "--hf-config-path", "--generation-config", "--spec-model")
+_KEYS = {"--speculative-config": "model", "--lora-modules": "path"}
+_PATH_STARTS = ("/", "./", "../", "~", "$")
+
+
+def named_paths(argument: Argument) -> Iterator[str]:
+    """Each path in the flag's values. What may be a Hub name, a module or a template's text is left out."""
+    for value in argument.values:
+        if argument.name == "--chat-template":
+            inline, built_in = set(value) & set("{}\n"), value.startswith("template_")
+            if not (inline or built_in or value == "None"):
+                yield value
+        elif argument.name in _FILES:
+            if "/" in value or value.endswith((".py", ".pem", ".crt", ".key")):
+                yield value
+        elif (path := _folder(argument.name, value)).startswith(_PATH_STARTS):
+            yield path
+
+
+def _folder(flag: str, value: str) -> str:
+    if flag in _REPO_OR_FOLDER:
+        return value
+    if flag not in _KEYS:
+        return ""
+    try:
+        return str(json.loads(value)[_KEYS[flag]])
+    except (ValueError, LookupError, TypeError, RecursionError):  # name=path, or a fault that is reported
+        return value.partition("=")[2]

@@ -1,0 +1,232 @@
+"""A printed fix, once applied, gives a set-up that works."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from sparkserve.cli.main import main
+from sparkserve.flags import advice
+from sparkserve.flags.table import locked_table
+from sparkserve.plan.container_options import ContainerOptions, Volume
+from sparkserve.recipes.catalogue import find_recipe
+from sparkserve.settings.foreign_names import SETTING_FOR
+from sparkserve.settings.resolve import GENERAL_SETTINGS
+from sparkserve.settings.rules import HOST_VARIABLES
+from tests.support.planning import codes, command, only, plan
+
+INPUTS = Path(__file__).parents[2] / "data/failing-inputs"
+BARE = "format: 1\nmodel: {repo: a/b}\n"
+
+
+def given(name):
+    return (INPUTS / name).read_text()
+
+
+def fix_of(result):
+    [finding] = result.findings
+    return finding.fix
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        (
+            """EXTRA_VLLM_ARGS="--override-generation-config '{"temperature": 0.5}'\"""",
+            '{"temperature": 0.5}',
+        ),
+        ("""EXTRA_VLLM_ARGS='--override-generation-config {"temperature":0.5}'""", '{"temperature":0.5}'),
+        ("""EXTRA_VLLM_ARGS='--override-generation-config '{"temperature": 0.5}''""", '{"temperature": 0.5}'),
+        ("GPU_MEMORY_UTILIZATION=85%", "--gpu-memory-utilization 0.85"),
+        ("GPU_MEMORY_UTILIZATION=0,85", "--gpu-memory-utilization 0.85"),
+        ("MAX_MODEL_LEN=32,768", "--max-model-len 32768"),
+        ('SERVED_MODEL_NAME=["a","b"]', "--served-model-name a b"),
+        ("SERVED_MODEL_NAME=\u201cmine\u201d", "--served-model-name mine"),
+        ("VLLM_PORT=8888", "--port 8888"),
+        ("CONTEXT_LENGTH=4096", "--max-model-len 4096"),
+    ],
+)
+def test_the_line_that_a_fix_prints_works(tmp_path, line, meant):
+    written = re.search(r"[A-Z_]+=.*", fix_of(plan(tmp_path, BARE, env=line)))[0]
+    result = plan(tmp_path, BARE, env=written)
+    assert result.findings == ()
+    assert meant in command(result)
+
+
+@pytest.mark.parametrize("name", ["before.env", "after.env"])
+def test_a_cache_under_home_leads_to_the_home_folder(tmp_path, name):
+    refused = plan(tmp_path, env=given(f"home-in-env/{name}"))
+    assert not refused.ok
+    result = plan(tmp_path, env=fix_of(refused).partition("Write ")[2])
+    assert (result.findings, result.launch.host_env["HF_HOME"]) == ((), "~/.cache/huggingface")
+
+
+def test_a_relative_cache_is_refused(tmp_path):
+    assert "Write HF_HOME=/" in only(plan(tmp_path, env="HF_HOME=hf"), "bad-setting")
+
+
+VALUES = {
+    "--rope-scaling": '{"rope_type":"yarn","factor":4.0}',
+    "--override-pooler-config": '{"use_activation":true}',
+    "--guided-decoding-backend": "xgrammar",
+    "--speculative-model": "a/draft",
+    "--mem-fraction-static": "0.8",
+    "VLLM_ATTENTION_BACKEND": "FLASHINFER",
+    "VLLM_NVFP4_GEMM_BACKEND": "flashinfer-cutlass",
+    "VLLM_ALL2ALL_BACKEND": "allgather_reducescatter",
+    "VLLM_FLASH_ATTN_VERSION": "2",
+    "VLLM_TORCH_PROFILER_DIR": "/tmp/profile",
+}
+
+
+@pytest.mark.parametrize(("old", "new"), advice._RENAMED_FLAGS.items())
+def test_each_removed_flag_gets_a_spelling_that_works(tmp_path, old, new):
+    words = [*old.split(), *([VALUES.get(old, "1")] if "VALUE" in new else [])]
+    refused = plan(tmp_path, BARE, after=words)
+    assert codes(refused) == ["unknown-flag"]
+    assert plan(tmp_path, BARE, after=shlex.split(fix_of(refused).split("`")[1])).findings == ()
+
+
+@pytest.mark.parametrize("old", advice._VARIABLES)
+def test_each_removed_variable_gets_flags_that_work(tmp_path, old):
+    fix = fix_of(plan(tmp_path, BARE, env=old if "=" in old else f"{old}={VALUES[old]}"))
+    assert plan(tmp_path, BARE, env=f"EXTRA_VLLM_ARGS={fix.split('`')[1]}").findings == ()
+
+
+def test_the_tables_name_only_what_is_gone_and_settings_that_exist():
+    assert not advice._DROPPED_FLAGS.keys() & locked_table().spellings.keys()
+    settings = GENERAL_SETTINGS | HOST_VARIABLES | {"MAX_MODEL_LEN"}
+    assert not SETTING_FOR.keys() & settings
+    flags = {f"--{name.lower().replace('_', '-')}" for name in set(SETTING_FOR.values()) - settings}
+    assert flags <= locked_table().spellings.keys()
+
+
+@pytest.mark.parametrize(
+    ("typed", "wrong"),
+    [
+        ("--max-model-length 4096", "--max-model-length"),
+        ("--enable-prefix-cahcing", "--enable-prefix-cahcing"),
+        ("--max-batched-tokens 512", "--max-batched-tokens"),
+        ("--attention-backend FLASHINFRE", "FLASHINFRE"),
+        ('--speculative-config {"method":"ngramm","num_speculative_tokens":3}', "ngramm"),
+        ('--compilation-config {"cudagraph_mode":"PEICEWISE"}', "PEICEWISE"),
+    ],
+)
+def test_a_guess_works(tmp_path, typed, wrong):
+    guess = re.fullmatch(r"Did you mean (.*)\?", fix_of(plan(tmp_path, BARE, after=typed.split())))[1]
+    assert plan(tmp_path, BARE, after=typed.replace(wrong, guess).split()).findings == ()
+
+
+@pytest.mark.parametrize(
+    "typed", ["--sead random", "--enable-lorra yes", "--lora-extra-backend x", "--attention-backend XPU_MLA"]
+)
+def test_no_guess_is_made_that_would_not_work(tmp_path, typed):
+    assert "Did you mean" not in fix_of(plan(tmp_path, BARE, after=typed.split()))
+
+
+def test_a_wrong_type_inside_json_is_refused(tmp_path):
+    result = plan(tmp_path, BARE, after=["-sc", '{"method":"ngram","num_speculative_tokens":"many"}'])
+    assert "wrong type for num_speculative_tokens" in only(result, "bad-json-value")
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "unwanted"),
+    [
+        ("removed-fp4-variable/settings.env", ["--moe-backend marlin", "--linear-backend marlin"], "INT4"),
+        ("vllm-port/settings.env", ["Write PORT=8888", "Write BIND_ADDRESS=0.0.0.0"], "Remove it"),
+        ("missing-template/settings.env", ["/no/such/chat.jinja, which does not exist"], ": ok"),
+        ("fp4-is-not-mxfp4/recipe.yaml", ["Remove the flag", "modelopt_fp4"], "mxfp4?"),
+        ("fork-backend/recipe.yaml", ["a fork of vLLM supplies it"], "XPU"),
+        ("volumes-key/recipe.yaml", ["-v /data/my-model:/model:ro", "MODEL_PATH"], ": ok"),
+        ("mod-from-eugr/recipe.yaml", ["eugr/spark-vllm-docker", "MODS_PATH"], ": ok"),
+    ],
+)
+def test_owners_files(capsys, name, wanted, unwanted):
+    file = str(INPUTS / name)
+    main(["check", "qwen3-4b", "--config", file] if name.endswith(".env") else ["check", file])
+    printed = "".join(capsys.readouterr())
+    assert [text for text in wanted if text not in printed] == []
+    assert unwanted not in printed
+
+
+def test_the_hub_caches_folder_leads_to_its_snapshot(tmp_path):
+    folder = INPUTS / "cache-folder-as-model/models--example--model"
+    fix = fix_of(plan(tmp_path, env=f"MODEL_PATH={folder}", look_at_paths=True))
+    assert fix == f"Write MODEL_PATH={folder}/snapshots/abc"
+    assert plan(tmp_path, env=fix.removeprefix("Write "), look_at_paths=True).findings == ()
+    assert "does not exist" in only(
+        plan(tmp_path, env="MODEL_PATH=/no/such", look_at_paths=True), "checkpoint-missing"
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--chat-template ./thing",
+        "--enable-lora --lora-modules sql={}",
+        '--enable-lora --lora-modules {"name":"sql","path":"{}"}',
+        '--speculative-config {"model":"{}"}',
+        "--tokenizer {}",
+    ],
+)
+def test_a_named_path_must_exist(tmp_path, flags):
+    words = flags.replace("{}", str(tmp_path / "thing")).split()
+    only(plan(tmp_path, BARE, after=words, look_at_paths=True), "missing-file")
+    (tmp_path / "thing").touch()
+    assert plan(tmp_path, BARE, after=words, look_at_paths=True).findings == ()
+
+
+def test_a_mount_supplies_a_path(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    mounted = ContainerOptions(volumes=(Volume(str(tmp_path), "/model"),))
+    assert plan(tmp_path, given("volumes-key/recipe.yaml"), container=mounted, look_at_paths=True).ok
+
+
+@pytest.mark.parametrize(
+    "place", ["work/spark-vllm-docker", "home/.cache/sparkrun/registries/eugr", "listed"]
+)
+def test_a_mod_of_eugrs_is_found(tmp_path, monkeypatch, place):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (work := tmp_path / "work").mkdir()
+    (mod := tmp_path / place / "mods/fix-qwen3-coder-next").mkdir(parents=True)
+    (mod / "run.sh").touch()
+    result = plan(work, given("mod-from-eugr/recipe.yaml"), env=f"MODS_PATH=/no/such:{tmp_path}/listed")
+    assert result.accepted().recipe.script_mods == [str(mod)]
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["https://huggingface.co/Qwen/Qwen3-4B", "hf://Qwen/Qwen3-4B", "huggingface.co/Qwen/Qwen3-4B/tree/main"],
+)
+def test_a_pages_address_gets_the_line_to_write(tmp_path, page):
+    line = fix_of(plan(tmp_path, f"format: 1\nmodel:\n  repo: {page}\n")).split("`")[1]
+    assert plan(tmp_path, f"format: 1\nmodel:\n  {line}\n").accepted().nodes[0].argv[2] == "Qwen/Qwen3-4B"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"repo": "../../x"},
+        {"repo": "a/b/c"},
+        {"repo": "a/b-GGUF:Q4_K_M"},
+        {"repo": "a/b", "revision": "../x"},
+    ],
+)
+def test_a_name_that_the_hub_cannot_have_is_refused(tmp_path, model):
+    assert "line 2" in only(plan(tmp_path, f"format: 1\nmodel: {json.dumps(model)}\n"), "bad-recipe")
+
+
+def test_the_start_of_several_recipes_names_offers_them_all(tmp_path):
+    fix = fix_of(plan(tmp_path, "deepseek-v4-flash"))
+    offered = re.search(r"Did you mean (.*)\?", fix)[1].split(", ")
+    assert {"deepseek-v4-flash-2x", "deepseek-v4-flash-exl3-k2"} <= {
+        find_recipe(n, tmp_path).stem for n in offered
+    }
+
+
+def test_a_lock_with_another_vllm_makes_the_table_and_the_mods_stale(tmp_path, monkeypatch):
+    (tmp_path / "wheels.lock").write_text("vllm==9.9.9 \\\n  --hash=sha256:00\n")
+    monkeypatch.setattr("sparkserve.plan.planner.project_root", lambda: tmp_path)
+    assert codes(plan(tmp_path, "demo")) == ["mod-version", "stale-flag-table"]
