@@ -1,13 +1,12 @@
 """Makes sure that a model's weights are in the cache, whole, at the right commit."""
 
-import errno
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sparkserve.base.console import Say, format_size, say
 from sparkserve.base.findings import Finding, Refusal, error, has_errors, refuse, warning
+from sparkserve.weights.access import permission_explained, require_writable
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.files import has_tokenizer, is_document, is_weight, name_some
 from sparkserve.weights.manifest import FileEntry, Manifest
@@ -21,13 +20,22 @@ if TYPE_CHECKING:
 def cached_snapshot(weights: Weights, env: Mapping[str, str]) -> Snapshot | None:
     """The snapshot, if all that serving needs is present. Hashes, writes and fetches nothing."""
     cache = RepoCache(hub_cache(env), weights.repo)
-    manifest = _cached_manifest(cache, weights)
-    if manifest is None:
-        return None
-    folder = cache.snapshot(manifest.commit)
-    needed = [entry for entry in manifest.without(weights.exclude).files if not is_document(entry.path)]
-    whole = needed and all((folder / entry.path).is_file() for entry in needed)
+    with permission_explained(cache, env):
+        manifest = _cached_manifest(cache, weights)
+        if manifest is None:
+            return None
+        folder = cache.snapshot(manifest.commit)
+        needed = [entry for entry in manifest.without(weights.exclude).files if not is_document(entry.path)]
+        whole = needed and all((folder / entry.path).is_file() for entry in needed)
     return Snapshot(weights.repo, manifest.commit, folder) if whole else None
+
+
+def check_cache(wanted: Sequence[Weights], env: Mapping[str, str]) -> None:
+    """Refuse a cache that this user cannot read, or cannot write the missing weights to. Writes nothing."""
+    for weights in wanted:
+        if cached_snapshot(weights, env) is None and not is_offline(env):
+            with permission_explained(cache := RepoCache(hub_cache(env), weights.repo), env):
+                require_writable(cache)
 
 
 def ensure_weights(
@@ -48,8 +56,8 @@ def ensure_weights(
     """
     cache = RepoCache(hub_cache(env), weights.repo)
     findings: list[Finding] = []
-    with _permission_explained(cache):
-        manifest = _manifest(cache, weights, env, findings, refresh=refresh, update=update).without(
+    with permission_explained(cache, env):
+        manifest = _manifest(cache, weights, env, findings, report, refresh=refresh, update=update).without(
             weights.exclude
         )
         if not any(is_weight(entry.path) for entry in manifest.files):
@@ -80,6 +88,7 @@ def _manifest(
     weights: Weights,
     env: Mapping[str, str],
     findings: list[Finding],
+    report: Say,
     *,
     refresh: bool,
     update: bool,
@@ -91,7 +100,9 @@ def _manifest(
     size = f" ({format_size(weights.size)})" if weights.size else ""
     revision = weights.revision if update else cache.known_commit(weights.revision) or weights.revision
     try:
-        listing = _hub(cache, env, f"a whole snapshot{size}").listing(revision)
+        listing = _hub(cache, env, f"a whole snapshot{size}", report, patient=cached is None).listing(
+            revision
+        )
     except Refusal as refusal:
         if cached is None:
             raise
@@ -129,7 +140,8 @@ def _complete(
         for entry, problem in state.damaged.items():
             report(f"Repairing {entry.path}, which {problem}.")
     try:
-        _fetch(cache, _hub(cache, env, name_some(essential)), manifest, wanted, findings, report)
+        hub = _hub(cache, env, name_some(essential), report, patient=bool(essential))
+        _fetch(cache, hub, manifest, wanted, findings, report)
     except Refusal as refusal:
         if essential:
             raise Refusal(*findings, *refusal.findings) from refusal
@@ -157,7 +169,7 @@ def _fetch(
         )
 
 
-def _hub(cache: RepoCache, env: Mapping[str, str], lacking: str) -> "Hub":
+def _hub(cache: RepoCache, env: Mapping[str, str], lacking: str, report: Say, *, patient: bool) -> "Hub":
     if is_offline(env):
         raise refuse(
             "weights-missing",
@@ -167,7 +179,7 @@ def _hub(cache: RepoCache, env: Mapping[str, str], lacking: str) -> "Hub":
     # Importing huggingface_hub takes longer than all the rest of a start from the cache.
     from sparkserve.weights.hub import Hub
 
-    return Hub(cache.repo, env)
+    return Hub(cache.repo, env, report=report, patient=patient)
 
 
 def _hold(
@@ -212,18 +224,3 @@ def _recording(cache: RepoCache, findings: list[Finding]) -> Iterator[None]:
         )
         if finding not in findings:
             findings.append(finding)
-
-
-@contextmanager
-def _permission_explained(cache: RepoCache) -> Iterator[None]:
-    try:
-        yield
-    except OSError as problem:
-        if problem.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-            raise
-        raise refuse(
-            "cache-not-writable",
-            f"The cache cannot be used for {cache.repo}: {problem}",
-            f'If a root container left files there, run `sudo chown -R "$(id -u):$(id -g)" '
-            f"{shlex.quote(str(cache.folder.parent))}`. Otherwise set HF_HOME to a writable folder.",
-        ) from problem

@@ -44,6 +44,8 @@ def _fetch(
     distinct = sorted((group[0] for group in copies.values()), key=lambda entry: -entry.size)
     trusted = set(cache.verified().values())
     absent = {entry for entry in distinct if not _has_blob(cache, entry, trusted)}
+    for entry in absent:
+        hub.require_route(entry)
     needed = sum(max(entry.size - _size(cache.partial(entry)), 0) for entry in absent)
     if needed:
         _check_room(cache, needed)

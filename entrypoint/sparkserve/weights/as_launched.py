@@ -1,0 +1,35 @@
+"""Check a checkpoint against the command that is to load it. The launcher and the container both do."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparkserve.base.findings import Finding
+from sparkserve.flags.table import locked_table
+from sparkserve.plan.launch import flag_value
+from sparkserve.plan.pitfalls import provided
+from sparkserve.recipes.mods import known_mods
+from sparkserve.recipes.schema import Recipe
+from sparkserve.weights.needs import memory_budget
+from sparkserve.weights.preflight import check_checkpoint
+
+
+def check_as_launched(folder: Path, recipe: Recipe, argv: Sequence[str], nodes: int) -> list[Finding]:
+    """Find what would keep this command, with the recipe's mods, from loading the model in `folder`."""
+    mods = [known_mods()[name] for name in recipe.mods]
+    quantization = locked_table().spellings["--quantization"]
+    known = [*quantization.names, *provided(mods, quantization.name)]
+    return check_checkpoint(
+        folder,
+        quantizations=None if recipe.needs_container else known,
+        quantization=flag_value(argv, quantization.name),
+        hf_overrides=json_flag(argv, "--hf-overrides"),
+        budget=memory_budget(recipe, argv, nodes),
+        mods=mods,
+    )
+
+
+def json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
+    """Read a flag whose value is a JSON object. It is empty if the command lacks it."""
+    text = flag_value(argv, name) or ""
+    return dict(json.loads(text)) if text.lstrip().startswith("{") else {}
