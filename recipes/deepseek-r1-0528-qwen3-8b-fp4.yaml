@@ -3,6 +3,9 @@ format: 1
 description: DeepSeek-R1-0528-Qwen3-8B with NVFP4 weights, a small reasoning model
 model:
   repo: NVFP4/DeepSeek-R1-0528-Qwen3-8B-FP4  # no revision is known, so the first download's is held
+  architecture: Qwen3ForCausalLM
+  heads: 32
+  max_context: 131072
 settings:
   MAX_MODEL_LEN: 16384
   GPU_MEMORY_UTILIZATION: 0.7

@@ -5,6 +5,9 @@ model:
   repo: deepseek-ai/DeepSeek-V4-Flash-0731
   revision: 9e165c30e2704aec5d9d593cce3eebd58bbef1cb
   size_gb: 167
+  architecture: DeepseekV4ForCausalLM
+  heads: 64
+  max_context: 1048576
 nodes: 2
 needs_ptx: false
 settings:

@@ -8,6 +8,9 @@ model:
   revision: 22f28d32b9b29b4352eaa380ff8c2c170b2847ab
   size_gb: 107
   download: false  # the image downloads into /models, merges the tensors and derives its drafter there
+  architecture: DeepseekV4ForCausalLM
+  heads: 64
+  max_context: 1048576
 image:
   name: ghcr.io/0xsero/deepseek-v4-flash-0731-spark-sparkinfer@sha256:2e077489a83a0360952828051fe7f7a32c1801e5ce8436d85f7267583d614ff4
   python: /opt/runtime-venv/bin/python

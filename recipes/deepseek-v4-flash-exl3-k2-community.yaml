@@ -7,6 +7,9 @@ model:
   repo: wrldsuksgo2mars/DeepSeek-V4-Flash-0731-EXL3-K2-calibrated-v1
   revision: 68eaca43e99bfbfd697a5559c7796b983deb38f8
   size_gb: 84  # computed from the tensors' shapes
+  architecture: DeepseekV4ForCausalLM
+  heads: 64
+  max_context: 1048576
 image:
   name: ghcr.io/tpurtell/ds4-mia-exl3-k2-1spark@sha256:40c9fa96b23184c260ebf1213c747afe54b5ad0a8b8686292aca209397507548
   command: [/opt/recipe/scripts/k2-entrypoint.sh]

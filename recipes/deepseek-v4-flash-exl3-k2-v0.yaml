@@ -5,6 +5,9 @@ model:
   repo: wrldsuksgo2mars/DeepSeek-V4-Flash-0731-EXL3-K2-calibrated-v0
   revision: dff9afc6f5fe50a890590f7b6d5339ceaf5ba51e
   size_gb: 84  # computed from the tensors' shapes
+  architecture: DeepseekV4ForCausalLM
+  heads: 64
+  max_context: 1048576
 mods: [exl3]
 needs_ptx: false
 settings:

@@ -5,6 +5,9 @@ model:
   repo: wrldsuksgo2mars/DeepSeek-V4-Flash-0731-EXL3-K2-calibrated-v1
   revision: 68eaca43e99bfbfd697a5559c7796b983deb38f8
   size_gb: 84  # computed from the tensors' shapes
+  architecture: DeepseekV4ForCausalLM
+  heads: 64
+  max_context: 1048576
 mods: [exl3]
 needs_ptx: false
 settings:

@@ -5,6 +5,9 @@ model:
   repo: bleysg/DeepSeek-V4-Flash-IQ2XXS-Q2K-FP8-120GB-target
   revision: 4ce0d4ac6bd35b63b68dfc813d0ae07497c4bf49
   size_gb: 88.4
+  architecture: DeepseekV4ForCausalLM
+  heads: 64
+  max_context: 1048576
 mods: [hybrid-iq2]
 needs_ptx: false
 settings:

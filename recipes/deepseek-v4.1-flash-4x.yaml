@@ -6,6 +6,9 @@ model:
   revision: fb2764a5cf321eaa5070ca8f9e892818f477c16d
   size_gb: 511
   on_disk_gb: {engram-disk: 203}
+  architecture: DeepseekV41ForCausalLM
+  heads: 64
+  max_context: 1048576
 nodes: 4
 mods: [engram-disk]
 settings:

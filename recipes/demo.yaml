@@ -6,6 +6,9 @@ model:
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   size_gb: 0.27
   exclude: ["onnx/*", "runs/*", "*.bin"]
+  architecture: LlamaForCausalLM
+  heads: 9
+  max_context: 8192
 device: cpu
 mods: [cpu-engine]
 settings:

@@ -6,6 +6,9 @@ model:
   revision: b5c939de8f754692c1647ca79fbf85e8c1e70f8a  # as several owners report it; not checked against the Hub
   size_gb: 65
   exclude: ["original/*", "metal/*"]
+  architecture: GptOssForCausalLM
+  heads: 64
+  max_context: 131072
 settings:
   MAX_MODEL_LEN: 131072
   GPU_MEMORY_UTILIZATION: 0.7

@@ -4,6 +4,8 @@ description: MiniMax-M3 in int4 on two Sparks, without a drafter, for the longes
 model:
   repo: Sebesky/MiniMax-M3-W4A16-GPTQ  # only the start of the reported revision is known: 6696ce6
   size_gb: 211
+  architecture: MiniMaxM3SparseForConditionalGeneration
+  heads: 64
 nodes: 2
 mods: [minimax-m3-indexer, minimax-m3-reasoning]
 settings:

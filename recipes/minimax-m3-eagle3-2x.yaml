@@ -4,6 +4,8 @@ description: MiniMax-M3 in int4 on two Sparks, with the EAGLE-3 drafter
 model:
   repo: Sebesky/MiniMax-M3-W4A16-GPTQ  # only the start of the reported revision is known: 6696ce6
   size_gb: 211
+  architecture: MiniMaxM3SparseForConditionalGeneration
+  heads: 64
 drafter:
   repo: Sebesky/MiniMax-M3-EAGLE3-RTN-INT4  # likewise: 86ffe4b
   size_gb: 1.6

@@ -5,6 +5,9 @@ model:
   repo: Qwen/Qwen3-4B-Instruct-2507
   revision: cdbee75f17c01a7cc42f958dc650907174af0554
   size_gb: 8  # estimated from 4 billion bfloat16 parameters
+  architecture: Qwen3ForCausalLM
+  heads: 32
+  max_context: 262144
 settings:
   MAX_MODEL_LEN: 32768
   GPU_MEMORY_UTILIZATION: 0.3

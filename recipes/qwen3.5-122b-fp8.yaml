@@ -5,6 +5,9 @@ model:
   repo: Qwen/Qwen3.5-122B-A10B-FP8
   revision: a099dee70ccfcd8d5dda56aaa0b60cb8ecadabc9  # as several owners report it; not checked against the Hub
   size_gb: 122  # reports give 119 to 122
+  architecture: Qwen3_5MoeForConditionalGeneration
+  heads: 32
+  max_context: 262144
 nodes: 2
 settings:
   MAX_MODEL_LEN: 262144

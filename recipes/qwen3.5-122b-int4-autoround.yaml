@@ -5,6 +5,9 @@ model:
   repo: Intel/Qwen3.5-122B-A10B-int4-AutoRound
   revision: 3f4ba633bf17c19e41f874def42760bf50925a3e  # from one owner's report; not checked against the Hub
   size_gb: 72  # reported as 67 GB of shards and 4.8 GB for the MTP head
+  architecture: Qwen3_5MoeForConditionalGeneration
+  heads: 32
+  max_context: 262144
 settings:
   MAX_MODEL_LEN: 262144
   GPU_MEMORY_UTILIZATION: 0.8

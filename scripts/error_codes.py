@@ -21,6 +21,8 @@ TOPICS = {
     "host/cluster": "Several nodes",
     "image": "The image",
     "lock": "The lock",
+    "gateway": "The gateway",
+    "models": "The model",
     "plan": "The plan",
     "probe": "Measuring",
     "protocol": "The boot and the server",

@@ -10,13 +10,15 @@ import error_codes
 from sparkserve.base.paths import project_root
 from sparkserve.flags import extract
 from sparkserve.flags.table import TABLE_FILE
+from sparkserve.models import extract as extract_models
+from sparkserve.models.table import TABLE_FILE as MODEL_TABLE_FILE
 from sparkserve.recipes.listing import TABLE_END, TABLE_START, catalogue_table
 from sparkserve.recipes.schema import json_schema
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-flags", action="store_true", help="skip the flag table, which needs vLLM")
+    parser.add_argument("--no-flags", action="store_true", help="skip the tables that need vLLM")
     args = parser.parse_args()
     (project_root() / "recipes/recipe.schema.json").write_text(json.dumps(json_schema(), indent=2) + "\n")
     page = project_root() / "docs/recipes.md"
@@ -25,6 +27,7 @@ def main() -> None:
     error_codes.PAGE.write_text(error_codes.page())
     if not args.no_flags:
         TABLE_FILE.write_bytes(subprocess.check_output([sys.executable, "-P", extract.__file__]))
+        MODEL_TABLE_FILE.write_bytes(subprocess.check_output([sys.executable, "-P", extract_models.__file__]))
 
 
 if __name__ == "__main__":
