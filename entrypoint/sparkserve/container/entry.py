@@ -1,7 +1,9 @@
 """The entrypoint: validate the environment, assemble vLLM's command, and hand it to the supervisor."""
 
 import os
+import signal
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import NoReturn
 
 from sparkserve.base.console import Say
 from sparkserve.base.entries import secrets_of
-from sparkserve.base.findings import Finding, Refusal, has_errors, warning
+from sparkserve.base.findings import Finding, Refusal, error, has_errors, os_error, warning
 from sparkserve.base.paths import cache_root, state_root
 from sparkserve.container.lock_drift import check_versions
 from sparkserve.protocol import user
@@ -75,8 +77,11 @@ def _from_settings(reference: str | None) -> Validation:
     folder = user.PROJECT if user.in_our_container() else Path.cwd()
     request = read_request(reference, os.environ, folder=folder)
     if user.in_our_container():
-        request = replace(request, findings=list(map(_for_compose, request.findings)))
-    plan = make_plan(replace(request, solo=True, image="no-docker"))
+        # A service that names its own recipe has no label from RECIPE.
+        shared = [entry for entry in request.entries if reference is None or entry.name != "RECIPE"]
+        conflicts = rules.check_under_compose(shared, os.environ)
+        request = replace(request, findings=[*map(_for_compose, request.findings), *conflicts])
+    plan = make_plan(replace(request, solo=True, image="no-docker", look_at_paths=True))
     if plan.launch is None:
         return Validation(plan.name, None, os.environ, plan.findings)
     node = plan.launch.nodes[0]
@@ -103,16 +108,49 @@ def serve(validation: Validation, compile_cache: Path, *, hold: bool, say: Say) 
         if order is None or not validation.ok:
             raise Refusal(*validation.findings)
         job = make_job(order, validation.env, folder, compile_cache, say)
-    except Refusal as refusal:
+    except Exception as problem:
         if not hold:
             raise
         _announce(folder)
         launch_id, secrets = order.launch_id if order else "", tuple(secrets_of(validation.env))
         return supervisor.hold(
-            validation.name, folder, refusal.findings, launch_id=launch_id, secrets=secrets
+            validation.name, folder, _findings_of(problem), launch_id=launch_id, secrets=secrets
         )
     _announce(folder)
     return supervisor.supervise(replace(job, hold=hold))
+
+
+def _findings_of(problem: Exception) -> Sequence[Finding]:
+    if isinstance(problem, Refusal):
+        return problem.findings
+    if isinstance(problem, OSError):
+        return [os_error(problem)]
+    traceback.print_exception(problem)
+    fix = "Please report this, with the container's log."
+    return [error("entrypoint-error", f"the entrypoint failed: {problem!r}", fix)]
+
+
+def stay_down(problem: Exception, say: Say) -> int:
+    """Name a failure that no supervisor could record, and wait to be stopped. An exit would be repeated."""
+    signals = {signal.SIGTERM, signal.SIGINT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    say("\n".join(map(str, _findings_of(problem))))
+    say("The container stays up, unhealthy. To try again, run `docker compose restart vllm`.")
+    signal.sigwait(signals)
+    return 0
+
+
+def with_cache_checked(validation: Validation) -> Validation:
+    """Add the refusal of a cache that the weights could not be read from or fetched into."""
+    from sparkserve.weights.ensure import check_cache
+    from sparkserve.weights.needs import weights_of
+
+    if validation.order and validation.ok:
+        try:
+            check_cache(weights_of(validation.order.recipe, validation.order.argv), validation.env)
+        except Refusal as refusal:
+            return replace(validation, findings=[*validation.findings, *refusal.findings])
+    return validation
 
 
 def become_selftest(validation: Validation, compile_cache: Path) -> NoReturn:

@@ -8,13 +8,11 @@ from sparkserve.base.console import Notify
 from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.container.precompile import precompile
 from sparkserve.container.warmup import warm_up
-from sparkserve.flags.table import locked_table
 from sparkserve.plan.launch import flag_value, with_flag
-from sparkserve.plan.pitfalls import provided
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import EUGRS_HF_HOME
 from sparkserve.protocol.spec import NodeSpec
-from sparkserve.recipes.mods import known_mods
+from sparkserve.weights.as_launched import check_as_launched, json_flag
 from sparkserve.weights.ensure import cached_snapshot, ensure_weights
 from sparkserve.weights.needs import memory_budget as memory_budget
 from sparkserve.weights.needs import weights_of as weights_of
@@ -28,7 +26,7 @@ _REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
 def needs_only_our_downloads(order: NodeSpec) -> bool:
     """Whether vLLM can start offline. It cannot if a flag names a repository that the recipe does not."""
     named = [order.argv[2], *(flag_value(order.argv, flag) for flag in _REPOSITORY_FLAGS)]
-    draft = str(_json_flag(order.argv, "--speculative-config").get("model") or "")
+    draft = str(json_flag(order.argv, "--speculative-config").get("model") or "")
     named.append(draft if "/" in draft else None)  # `ngram` and `mtp` are methods
     ours = {weights.repo for weights in weights_of(order.recipe, order.argv)}
     return "--lora-modules" not in order.argv and all(
@@ -50,7 +48,7 @@ def pinned(order: NodeSpec, env: Mapping[str, str]) -> list[str]:
             continue
         if weights.repo == argv[2]:
             argv = with_flag(argv, "--revision", snapshot.commit)
-        elif (speculation := _json_flag(argv, "--speculative-config")).get("model") == weights.repo:
+        elif (speculation := json_flag(argv, "--speculative-config")).get("model") == weights.repo:
             argv = with_flag(
                 argv, "--speculative-config", json.dumps(speculation | {"revision": snapshot.commit})
             )
@@ -74,7 +72,7 @@ def prepare(order: NodeSpec, env: Mapping[str, str], report: Notify) -> tuple[di
             folders[_DRAFTER] = snapshot.folder
             _raise_or_report(check_checkpoint(snapshot.folder), report)
     if (folder := folders.get(_MODEL)) and not folder.is_file():  # a file is one GGUF
-        _raise_or_report(_check(order, folder), report)
+        _raise_or_report(check_as_launched(folder, order.recipe, order.argv, len(order.nodes)), report)
         if order.recipe.device == "gpu":
             release_pages(folder)  # verifying has just filled the page cache, which competes with the GPU
     if order.recipe.device == "gpu":
@@ -82,25 +80,6 @@ def prepare(order: NodeSpec, env: Mapping[str, str], report: Notify) -> tuple[di
         if folder and folder.is_dir() and not order.recipe.image:
             _raise_or_report(precompile(order.argv, folder, env, report), report)
     return folders, commit
-
-
-def _check(order: NodeSpec, folder: Path) -> list[Finding]:
-    mods = [known_mods()[name] for name in order.recipe.mods]
-    quantization = locked_table().spellings["--quantization"]
-    known = [*quantization.names, *provided(mods, quantization.name)]
-    return check_checkpoint(
-        folder,
-        quantizations=None if order.recipe.needs_container else known,
-        quantization=flag_value(order.argv, quantization.name),
-        hf_overrides=_json_flag(order.argv, "--hf-overrides"),
-        budget=memory_budget(order.recipe, order.argv, len(order.nodes)),
-        mods=mods,
-    )
-
-
-def _json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
-    text = flag_value(argv, name) or ""
-    return dict(json.loads(text)) if text.lstrip().startswith("{") else {}
 
 
 def _raise_or_report(findings: Sequence[Finding], report: Notify) -> None:

@@ -1,13 +1,18 @@
 """`launch.json`, beside the supervisor's state: what was started, for the commands that follow."""
 
+import re
+from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from sparkserve.base.entries import REDACTED, shown
 from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import refuse
+from sparkserve.flags.table import locked_table
+from sparkserve.recipes.mods import known_mods
 from sparkserve.recipes.schema import Recipe
 
 RECORD_FILE = "launch.json"
@@ -20,6 +25,13 @@ _PACKAGES = (
     "nvidia-cutlass-dsl",
     "nvidia-nccl-cu13",
 )
+
+# The libraries' own switches, which a reader needs to repeat a measurement.
+_TUNING = re.compile(
+    r"(NCCL|GLOO|CUDA|CUTE|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|FLASHINFER|OMP|B12X|DG)_[A-Z0-9_]+"
+    r"|SPARKSERVE_MODS|ALLOW_LOCK_DRIFT|MAX_JOBS|(HF_HUB|TRANSFORMERS)_OFFLINE"
+)
+_PRIVATE = re.compile(r"_(IP|HOST|ADDR|URL|SERVER|ENDPOINT)(_|$)|^(AZURE|AWS|S3)_")
 
 Mode = Literal["container", "native"]
 
@@ -64,3 +76,13 @@ def read_record(folder: Path) -> Record | None:
     except ValidationError as invalid:
         message = f"{path} is damaged: {invalid.errors()[0]['msg']}"
         raise refuse("state-corrupt", message, "Start the recipe again, which writes a new one.") from None
+
+
+def publishable(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables for a result that will be posted. Only a name known to be harmless keeps its value."""
+    return {name: shown(name, value) if _is_harmless(name) else REDACTED for name, value in env.items()}
+
+
+def _is_harmless(name: str) -> bool:
+    known = name in locked_table().variables or any(name in mod.env for mod in known_mods().values())
+    return bool(known or _TUNING.fullmatch(name)) and not _PRIVATE.search(name)

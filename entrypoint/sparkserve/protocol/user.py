@@ -15,6 +15,11 @@ COMPILE_CACHE = Path("/cache/compile")
 STATE = Path("/state")
 RUN = Path("/run/sparkserve")
 
+_CACHE_ENTRY = re.compile(
+    r"(?:models|datasets|spaces|kernels)--.+|\..+|tmp.*|version\w*\.txt|CACHEDIR\.TAG|token|stored_tokens"
+    r"|hub|xet|blobs|modules|assets|datasets|transformers|accelerate|evaluate|metrics|sparkserve"
+)
+
 
 def in_our_container() -> bool:
     """Whether this is the container of compose.yaml.
@@ -33,8 +38,10 @@ def become_user() -> Path:
         os.chown(own, uid, gid)
         os.chown(RUN, uid, gid)  # from a container's second start on, runc ignores this tmpfs's mode
         for mount in (HF_HOME / "hub", HF_HOME, STATE):
-            # Docker makes a missing folder for root. One that already holds files is left as it is.
-            if mount.stat().st_uid == 0 and set(os.listdir(mount)) <= {"hub"}:
+            # Docker makes a missing folder for root, and root containers fill it. The files stay root's.
+            info = mount.stat()
+            shared = info.st_mode & 0o003 == 0o003 or (info.st_gid == gid and info.st_mode & 0o030 == 0o030)
+            if info.st_uid == 0 and not shared and os.access(mount, os.W_OK) and _is_only_ours(mount):
                 os.chown(mount, uid, gid)
         os.setgroups([group for group in os.getgroups() if group != 0])
         os.setgid(gid)
@@ -43,7 +50,18 @@ def become_user() -> Path:
     os.environ.update(
         HOME=str(own), XDG_CACHE_HOME=str(own / ".cache"), USER="sparkserve", LOGNAME="sparkserve"
     )
+    # A root container may have left these two in HF_HOME, where this user cannot write to them.
+    os.environ.setdefault("HF_MODULES_CACHE", str(own / "hf-modules"))
+    os.environ.setdefault("HF_XET_CACHE", str(own / "hf-xet"))
     return own
+
+
+def _is_only_ours(mount: Path) -> bool:
+    """Whether the folder is empty or plainly a cache, and so not one like /data that has other uses."""
+    names = set(os.listdir(mount))
+    if mount == STATE:
+        return not names
+    return all(_CACHE_ENTRY.fullmatch(name) for name in names)
 
 
 def _wanted(value: str) -> tuple[int, int]:

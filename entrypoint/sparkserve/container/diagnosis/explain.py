@@ -2,34 +2,55 @@
 
 import re
 import time
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from sparkserve.base.findings import Finding, error
+from sparkserve.base.findings import Finding, error, warning
+from sparkserve.container.diagnosis.lines import MAX_LINE, Line, parse_line
 from sparkserve.container.diagnosis.signatures import Need, Signature, signatures
+from sparkserve.container.diagnosis.tracebacks import ABORT, HEADER, Raised, Tracebacks
 
 OWN_PREFIX = "[sparkserve] "
 """Starts each line that the supervisor adds to a log."""
 
-_MAX_LINE = 4000
 _CONTEXT = 6000
 _BLOCK = 1 << 16
+_MAX_PROCESSES = 64
 _STARTED = "Application startup complete"
-_CHAINED = "During handling of the above exception"
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
-_PREFIXES = re.compile(
-    r"(?:[\w.-]+ +\| )?"  # docker compose logs
-    r"(?:\d{4}-\d\d-\d\dT\S+ )?"  # docker logs --timestamps
-    r"(?:\([^()]*pid=\d+[^()]*\) ?)*"  # vLLM's process
-    r"(?:\[rank\d+\]: ?)?"  # torch.distributed
-    r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[[^\]]*\] ?)?"
+_FROM_CACHE = "Directly load "
+_WAITING = "No available shared memory broadcast block found"
+_STALLED_MINUTES = 5
+_FATAL = (
+    *("EngineCore failed to start", "WorkerProc failed to start", "Engine core initialization failed"),
+    *("WorkerProc initialization failed", "EngineCore encountered a", "WorkerProc hit an exception"),
+    *("terminate called after", "Application startup failed", "Engine process failed to start"),
 )
-_EXCEPTION = re.compile(r"(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception)(?::|$)")
+_CLUES = (
+    "Error",
+    "Exception",
+    "exception",
+    OWN_PREFIX,
+    HEADER,
+    ABORT,
+    _STARTED,
+    _FROM_CACHE,
+    _WAITING,
+    *_FATAL,
+)
+_ANSWER = re.compile(r'"POST /\S*(?:completions|responses|messages|embeddings)\S* HTTP/[\d.]+" ([24])\d\d')
+_IDLE = re.compile(r'HTTP/[\d.]+" |generation throughput: 0\.0|^\W*$')
+_ANSWERS_TO_OUTLIVE = 3
+"""A streamed answer's status is logged before the engine sees the request, so one proves little."""
 _OWN_ERROR = re.compile(r"error: (?P<message>.*) \[(?P<code>[a-z0-9-]+)\]$")
+_RANK_LABEL = re.compile(r"\ufeff?rank (\d{1,2}) +\| ?")
 # These only say that some other process failed.
 _ECHOES = re.compile(
     r"Engine core initialization failed|WorkerProc initialization failed|EngineDeadError|CancelledError"
-    r"|RuntimeError: cancelled|Executor failed|See (?:root cause|stack trace)"
+    r"|RuntimeError: cancelled|Executor failed|See (?:root cause|stack trace)|ExceptionGroup"
+)
+_KERNEL_LOG = (
+    "Look in `journalctl -k` and `journalctl -u earlyoom` for an out-of-memory kill or a GPU fault (Xid)."
 )
 
 
@@ -43,15 +64,30 @@ class Cause:
     seen_at: float = field(default_factory=time.monotonic)
 
 
+@dataclass
+class _Sighting:
+    cause: Cause
+    process: str
+    chain: list[Raised] = field(default_factory=list)
+    """For an error without a signature: its exception, then those that it led to."""
+    answers_since: int = 0
+
+    @property
+    def in_api_server(self) -> bool:
+        return "apiserver" in self.process.lower()
+
+
 class Diagnoser:
     def __init__(self, *, lacking: Collection[Need] = ()) -> None:
         self.warnings: dict[str, Finding] = {}
         self._signatures = [each for each in signatures() if each.needs not in lacking]
-        self._causes: dict[str, Cause] = {}
-        """The first sighting of each, in the order of the log."""
+        self._seen: dict[str, _Sighting] = {}
+        """The first sighting of each cause, in the order of the log."""
         self._verdict: list[Finding] = []
         self._context = ""
-        self._exception_is_last = False
+        self._tracebacks: dict[str, Tracebacks] = {}
+        self._minutes_waited: Counter[str] = Counter()
+        self._serving = self._dying = self._graph_from_cache = False
 
     def feed(self, text: str) -> list[Finding]:
         """Read whole lines, and return the warnings that are new."""
@@ -62,48 +98,98 @@ class Diagnoser:
             for each in self._signatures
             if each.code not in self.warnings and any(literal in text for literal in each.contains)
         ]
-        clues = ["Error", "Exception", OWN_PREFIX, _STARTED, _CHAINED]
-        clues += [literal for each in likely for literal in each.contains]
-        text = text.replace("\r", "\n")
-        for start in sorted({start for clue in clues for start in _line_starts(text, clue)}):
-            line = text[start : start + _MAX_LINE].partition("\n")[0]
-            context = (self._context + text[max(0, start - _CONTEXT) : start])[-_CONTEXT:]
-            self._read(_ESCAPES.sub("", line), context, likely)
+        clues = [*_CLUES, *(literal for each in likely for literal in each.contains)]
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        starts = {start for clue in clues for start in _line_starts(text, clue)}
+        if starts or self._seen:
+            starts.update(_line_starts(text, "POST /"))
+        position = 0
+        for start in [*sorted(starts), len(text)]:
+            while position < start and self._wants_next_line():
+                position = self._read_at(text, position, likely)
+            if position <= start < len(text):
+                position = self._read_at(text, start, likely)
         self._context = (self._context + text[-_CONTEXT:])[-_CONTEXT:]
         return list(self.warnings.values())[known:]
 
-    def _read(self, line: str, context: str, likely: list[Signature]) -> None:
-        prefixes = _PREFIXES.match(line)
-        assert prefixes
-        line = line[prefixes.end() :].rstrip()
-        if line.startswith(OWN_PREFIX):
-            self._read_own(line.removeprefix(OWN_PREFIX))
-            return
-        if _STARTED in line:
+    def _wants_next_line(self) -> bool:
+        return bool(self._minutes_waited) or any(each.wants_next_line for each in self._tracebacks.values())
+
+    def _read_at(self, text: str, start: int, likely: list[Signature]) -> int:
+        """Read the line that starts here, and return where the next one does."""
+        end = text.find("\n", start) + 1 or len(text)
+        line = parse_line(text[start : min(end, start + MAX_LINE)])
+        for process, tracebacks in self._tracebacks.items():
+            if process != line.process or line.harmless:
+                tracebacks.pass_over()
+        if OWN_PREFIX in line.text and not line.harmless:
+            self._read_own(line.text.partition(OWN_PREFIX)[2])
+        elif not line.quotes_a_request and not self._read_progress(line):
+            context = (self._context + text[max(0, start - _CONTEXT) : start])[-_CONTEXT:]
+            self._read_trouble(line, context, likely)
+        return end
+
+    def _read_progress(self, line: Line) -> bool:
+        """Follow whether the server starts, answers, waits or dies. True if the line says no more."""
+        if _WAITING in line.text:
+            if line.process in self._minutes_waited or len(self._minutes_waited) < _MAX_PROCESSES:
+                self._minutes_waited[line.process] += 1
+            return True
+        if not _IDLE.search(line.text):
+            self._minutes_waited.clear()
+        self._graph_from_cache |= _FROM_CACHE in line.text
+        if _STARTED in line.text:
             self.forget_errors()
+            self._serving = True
+            return True
+        if answer := _ANSWER.search(line.text):
+            self._outlive(success=answer[1] == "2")
+            return True
+        if not (self._dying or line.harmless) and any(marker in line.text for marker in _FATAL):
+            self._dying = True
+            if self._serving:  # What a request raised in the API server is not what ends the engine.
+                self._seen = {code: each for code, each in self._seen.items() if not each.in_api_server}
+        return False
+
+    def _outlive(self, *, success: bool) -> None:
+        """Drop the errors that this answer to a request shows to be survived."""
+        self._serving = True
+        if self._dying:
             return
-        survivable = prefixes["level"] in ("DEBUG", "INFO", "WARNING")
+        for code, each in list(self._seen.items()):
+            each.answers_since += success
+            of_a_request = each.in_api_server or (each.chain and (success or not each.process))
+            if of_a_request or each.answers_since >= _ANSWERS_TO_OUTLIVE:
+                self._seen.pop(code, None)
+
+    def _read_trouble(self, line: Line, context: str, likely: list[Signature]) -> None:
+        raised = earlier = None
+        if not line.harmless:
+            if line.process not in self._tracebacks and len(self._tracebacks) >= _MAX_PROCESSES:
+                del self._tracebacks[next(iter(self._tracebacks))]
+            tracebacks = self._tracebacks.setdefault(line.process, Tracebacks())
+            earlier, raised = tracebacks.last, tracebacks.read(line.text)
+        first = self._seen.get("exception")
+        chain = first.chain if first and raised and raised.link and first.chain[-1] is earlier else []
+        text = raised.headline if raised else line.text.strip()
         for signature in likely:
-            if finding := signature.match(line.strip(), context):
+            if finding := signature.match(text, context):
                 if finding.level == "warning":
                     self.warnings.setdefault(finding.code, finding)
-                elif not survivable:
+                    break
+                if not line.harmless:
+                    if chain and all(each.says_nothing for each in chain):
+                        self._seen.pop("exception", None)
                     cause = Cause(finding, secondary=signature.secondary, transient=signature.transient)
-                    self._causes.setdefault(finding.code, cause)
+                    self._seen.setdefault(finding.code, _Sighting(cause, line.process))
                 return
-        if not survivable:
-            self._read_unknown(line)
-
-    def _read_unknown(self, line: str) -> None:
-        if line.startswith(_CHAINED) and self._exception_is_last:
-            # That exception was handled. The next one is what the handler made of it.
-            self._causes.pop("exception", None)
-        elif _EXCEPTION.match(line):
-            self._exception_is_last = "exception" not in self._causes and not _ECHOES.search(line)
-            if self._exception_is_last:
-                fix = "This is the first error in the log, and not a known one. Its traceback shows where."
-                finding = error("exception", f"the first error was {line[:600]}", fix)
-                self._causes["exception"] = Cause(finding, recognised=False)
+        if raised is None or _ECHOES.search(raised.headline):
+            return
+        if chain:
+            chain[1:] = [raised]
+        elif first is None:
+            unknown = Cause(error("exception", raised.headline, ""), recognised=False)
+            self._seen["exception"] = _Sighting(unknown, line.process, [raised])
 
     def _read_own(self, line: str) -> None:
         """Read one of the supervisor's own lines.
@@ -112,7 +198,7 @@ class Diagnoser:
         """
         if line.startswith("Phase: starting vLLM"):
             self.forget_errors()
-            self._verdict = []
+            self._verdict, self._serving, self._graph_from_cache = [], False, False
         elif found := _OWN_ERROR.match(line):
             self._verdict = [*self._verdict[-19:], error(found["code"], found["message"], "")]
         elif line.startswith("  fix: ") and self._verdict and not self._verdict[-1].fix:
@@ -120,17 +206,70 @@ class Diagnoser:
 
     def forget_errors(self, before: float = float("inf")) -> None:
         """Drop errors that the engine has outlived."""
-        self._causes = {code: cause for code, cause in list(self._causes.items()) if cause.seen_at >= before}
+        self._seen = {code: each for code, each in list(self._seen.items()) if each.cause.seen_at >= before}
+        if before == float("inf"):
+            self._dying, self._tracebacks, self._minutes_waited = False, {}, Counter()
 
     def cause(self) -> Cause | None:
-        """The first known cause, or else the first error of any kind."""
-        causes = list(self._causes.values())
+        """The first known cause, or else the first error of any kind. A bare death comes last."""
+        causes = [self._described(each) if each.chain else each.cause for each in list(self._seen.values())]
         known = [cause for cause in causes if cause.recognised and not cause.secondary]
-        return next(iter(known or causes), None)
+        errors = [cause for cause in causes if cause.finding.code != "engine-died"]
+        return next(iter(known or errors or causes), None)
+
+    def _described(self, sighting: _Sighting) -> Cause:
+        first, last = sighting.chain[0], sighting.chain[-1]
+        if first is last or first.says_nothing:
+            text = last.text
+        elif last.link == "handled":
+            text = f"{last.text} (raised while handling {first.text})"
+        else:
+            text = f"{first.text} (which led to {last.text})"
+        if self._graph_from_cache and not self._serving and first.in_compiled_graph:
+            finding = error(
+                "compile-cache",
+                f"the boot failed in a compiled graph, after loading one from the cache: {text}",
+                "The cached graph may be stale. Stop the server and run `docker volume rm "
+                "sparkserve-compile-cache` (in native mode, delete ~/.cache/sparkserve/compile). "
+                "If the error returns, the cache was not the cause.",
+            )
+        else:
+            fix = "This is the first error in the log, and not a known one. Its traceback shows where."
+            finding = error("exception", f"the first error was {text}", fix)
+        return replace(sighting.cause, finding=finding)
 
     def findings(self) -> list[Finding]:
+        """The warnings, then why the log ends as it does."""
         cause = self.cause()
-        return [*self.warnings.values(), *(self._verdict or ([cause.finding] if cause else []))]
+        return [*self.warnings.values(), *(self._verdict or ([cause.finding] if cause else self._ending()))]
+
+    def _ending(self) -> list[Finding]:
+        """What a log without an error still shows."""
+        if self._dying:
+            what = "the engine died" if self._serving else "the boot failed"
+            message = (
+                f"{what}, and this log holds no error from the engine: it was killed, or lines are missing"
+            )
+            return [error("engine-died", message, _KERNEL_LOG)]
+        if minutes := max(self._minutes_waited.values(), default=0):
+            stalled = warning(
+                "worker-stalled",
+                f"the log ends with a worker that has not answered for {minutes} min: it is compiling or stuck",
+                "Look at `top` and the log on every node. A compiler at work needs time. If none runs, look "
+                "for memory pressure; if the last step was autotuning, try --no-enable-flashinfer-autotune.",
+            )
+            return [replace(stalled, level="error") if minutes >= _STALLED_MINUTES else stalled]
+        if any(each.in_frames for each in self._tracebacks.values()):
+            message = "the log ends inside a traceback, before the line that names the error"
+            return [error("log-cut-short", message, "Save the whole log, and explain that.")]
+        return []
+
+    def weight(self) -> int:
+        """How much this log's account counts against another rank's."""
+        if self._verdict:
+            return 3
+        cause = self.cause()
+        return 0 if cause is None else 1 if cause.secondary else 2
 
 
 def _line_starts(text: str, clue: str) -> Iterator[int]:
@@ -141,15 +280,28 @@ def _line_starts(text: str, clue: str) -> Iterator[int]:
 
 
 def explain(lines: Iterable[str]) -> list[Finding]:
-    """A log's notable warnings, then its root cause. Only the first 4,000 characters of a line are read."""
-    diagnoser = Diagnoser()
-    block: list[str] = []
+    """A log's notable warnings, then its root cause. Only the first 4,000 characters of a line are read.
+
+    Lines that `sparkserve logs` has labelled with a rank are read as that rank's own log.
+    """
+    diagnosers: dict[str, Diagnoser] = defaultdict(Diagnoser)
+    blocks: dict[str, list[str]] = defaultdict(list)
+
+    def flush() -> None:
+        for rank, block in blocks.items():
+            diagnosers[rank].feed("".join(block))
+        blocks.clear()
+
     size = 0
     for line in lines:
-        block.append(line.rstrip("\r\n") + "\n")
+        label = _RANK_LABEL.match(line)
+        blocks[label[1] if label else ""].append(line[label.end() if label else 0 :].rstrip("\r\n") + "\n")
         size += len(line) + 1
         if size > _BLOCK:
-            diagnoser.feed("".join(block))
-            block, size = [], 0
-    diagnoser.feed("".join(block))
-    return diagnoser.findings()
+            flush()
+            size = 0
+    flush()
+    ranks = sorted(diagnosers.values(), key=Diagnoser.weight, reverse=True)
+    warnings = {code: found for each in diagnosers.values() for code, found in each.warnings.items()}
+    endings = (each.findings()[len(each.warnings) :] for each in ranks)
+    return [*warnings.values(), *next(filter(None, endings), [])]

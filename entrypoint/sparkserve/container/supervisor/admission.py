@@ -11,6 +11,7 @@ from sparkserve.container.driver import own_gpu_memory
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.memory import host_memory
 from sparkserve.flags.values import size
+from sparkserve.models.footprint import WORKING, process_bytes
 from sparkserve.plan.launch import flag_value, with_flag
 
 WEIGHTS_BYTES = "SPARKSERVE_WEIGHTS_BYTES"
@@ -20,11 +21,8 @@ LOWERED = "share-lowered"
 GIB = 1 << 30
 _SHORT = "memory-short"
 _SHARE = "--gpu-memory-utilization"
-_WORKING = 2 * GIB
-"""Activations and CUDA graphs. DeepSeek-V4-Flash took 1.9 GiB for them on an H200."""
-_PROCESSES, _CLUSTER_PROCESSES, _CONTEXT = 3 * GIB, 9 * GIB, GIB
-"""What vLLM takes before its share begins to count: on one Spark, on one of several, and of a GPU's own
-memory. Owners report 2.7 GiB, and up to 9 with NCCL."""
+_CONTEXT = GIB
+"""What vLLM takes of a GPU's own memory before its share begins to count."""
 _RISE = GIB // 4
 _PATIENCE, _PATIENCE_AFTER_A_BOOT = 2.0, 10.0
 """Seconds without a rise in free memory after which no more is expected back."""
@@ -62,11 +60,11 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
     cache = _number(job.argv, "--kv-cache-memory-bytes", size) if ours else None
     share = _number(job.argv, _SHARE, float) if ours else None
     reserve = job.tunables.host_reserve_gib * GIB if ours and supply.unified else 0
-    processes = (_CLUSTER_PROCESSES if job.nodes > 1 else _PROCESSES) if supply.unified else _CONTEXT
+    processes = process_bytes(job.nodes) if supply.unified else _CONTEXT
     parts = {
         "weights": weights,
         "KV cache": cache,
-        "vLLM's overhead": processes + _WORKING,
+        "vLLM's overhead": processes + WORKING,
         "the host's reserve": reserve,
     }
     needed = sum(part for part in parts.values() if part)
@@ -92,7 +90,7 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
     fitting = max(math.floor((supply.free - processes - reserve) / supply.total * 1000), 1) / 1000
     if cache and weights is not None:
         # vLLM then sizes nothing by the share, but still exits unless all of it is free.
-        enough = min(share, fitting, math.ceil((weights + cache + _WORKING) / supply.total * 1000) / 1000)
+        enough = min(share, fitting, math.ceil((weights + cache + WORKING) / supply.total * 1000) / 1000)
         summary += f". With its KV cache's size given, vLLM gets {_SHARE} {enough:g}"
         return Verdict(with_flag(job.argv, _SHARE, f"{enough:g}"), summary)
     if share <= fitting:

@@ -1,6 +1,7 @@
 """One life of the engine, from its start to the moment that nothing of it is left."""
 
 import errno
+import math
 import re
 import signal
 import socket
@@ -17,12 +18,13 @@ from sparkserve.container.supervisor.client import PROBE_TAG
 from sparkserve.container.supervisor.hang import Silence, judge
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
-from sparkserve.container.supervisor.memory import MemoryGuard, oom_kills
+from sparkserve.container.supervisor.memory import MemoryGuard, for_share, oom_kills
 from sparkserve.container.supervisor.output import Output
 from sparkserve.container.supervisor.page_cache import PageCache
 from sparkserve.container.supervisor.probe import Probe
 from sparkserve.container.supervisor.processes import Family
 from sparkserve.container.supervisor.rehearsal import Rehearsal
+from sparkserve.plan.launch import flag_value
 from sparkserve.protocol.state import PHASES, duration
 
 _WEIGHTS_VARIABLES = ("SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS")
@@ -95,11 +97,13 @@ class Boot:
 
     def __init__(self, job: Job, env: Mapping[str, str], journal: Journal) -> None:
         self.served_since: float | None = None
+        self.late_compiles = 0
         self._job = job
         self._supervision = job.tunables
         self._journal = journal
         self._diagnoser = Diagnoser(lacking=_lacking(job, env))
-        self._guard = MemoryGuard(job.tunables)
+        share = flag_value(job.argv, "--gpu-memory-utilization") if job.memory_check != "off" else None
+        self._guard = MemoryGuard(for_share(job.tunables, float(share)) if share else job.tunables)
         self._probe: Probe | None = None
         self._rehearsal = None
         if job.warm_up and job.tunables.warm_up_requests:
@@ -108,6 +112,7 @@ class Boot:
         self._page_cache = PageCache([Path(env[name]) for name in _WEIGHTS_VARIABLES if name in env], journal)
         self._started_at = self._checked_at = self._surveyed_at = time.monotonic()
         self._inspected_at = self._compiled_at = self._resumed_at = 0.0
+        self._late_compile_at = -math.inf
         self._doomed_at: float | None = None
         self._suspended_since: float | None = None
         self._oom_kills = [oom_kills()] * 2
@@ -137,6 +142,11 @@ class Boot:
         self._family.survey()
         self._page_cache.release("Serving")
 
+    def note_late_compile(self) -> None:
+        """Allow for a kernel that this rank or another has begun to compile while serving."""
+        self.late_compiles += 1
+        self._late_compile_at = time.monotonic()
+
     def _read(self, text: str) -> None:
         if PROBE_TAG in text:
             text = "".join(line for line in text.splitlines(keepends=True) if PROBE_TAG not in line)
@@ -144,7 +154,7 @@ class Boot:
         for notice in self._diagnoser.feed(text):
             self._journal.warn(notice)
         if _LATE_COMPILE in text:
-            self._compiled_at = time.monotonic()
+            self.note_late_compile()
         if not self._booting:
             return
         if _LOADED in text:  # The KV cache is allocated next, from the memory that these pages hold.
@@ -230,7 +240,8 @@ class Boot:
         if late and self._family.compiling():
             self._compiled_at = now
         token = now - max(self._probe.advanced_at, self._resumed_at)
-        return judge(Silence(step, now - self._compiled_at, token), self._supervision.hang_timeout)
+        silence = Silence(step, now - self._compiled_at, token, now - self._late_compile_at)
+        return judge(silence, self._supervision.hang_timeout)
 
     def end(self, symptom: Finding | None) -> Failure | None:
         """Clean the engine away and explain `symptom`. Without one, report only what the log proves."""

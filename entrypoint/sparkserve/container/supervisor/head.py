@@ -46,6 +46,7 @@ class Head(Rank):
         self._joined: set[int] = set()
         """The workers that have been seen to run the present boot."""
         self._first_abroad: Failure | None = None
+        self._late_compiles: dict[int, int] = {}
 
     def run(self, preparation: Preparation | None) -> NoReturn:
         """Boot and restart the ranks until `Refusal` or `Stopped` is raised."""
@@ -159,6 +160,10 @@ class Head(Rank):
             if failure := self._trouble_of(rank, reports.get(rank)):
                 self._first_abroad = failure
                 return True
+            compiles = reports[rank].late_compiles
+            if self.engine and compiles > self._late_compiles.get(rank, 0):
+                self.engine.note_late_compile()
+            self._late_compiles[rank] = compiles
             for finding in reports[rank].warnings:
                 self.journal.warn(_from_rank(rank, finding))
         return False

@@ -33,6 +33,8 @@ class WorkerStatus(BaseModel, frozen=True):
     """The boot that it runs, or ran last."""
     failure: Failure | None = None
     warnings: tuple[Finding, ...] = ()
+    late_compiles: int = 0
+    """How often its present engine has logged a compile while serving."""
 
 
 class Instruction(BaseModel, frozen=True):

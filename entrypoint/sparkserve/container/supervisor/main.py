@@ -100,6 +100,9 @@ def _stay_down(job: Job, signals: StopSignals, journal: Journal | None = None) -
         return 1
     if journal:
         journal.say("vLLM is not running. The container stays up, unhealthy, so that this log is kept.")
+        journal.say(
+            "To try again, run the recipe again, or under plain Compose `docker compose restart vllm`."
+        )
     with suppress(Stopped):
         while True:
             signals.pause()

@@ -9,6 +9,9 @@ from sparkserve.settings.supervision import Supervision
 
 _MEMINFO = "/proc/meminfo"
 _VMSTAT = "/proc/vmstat"
+_TIGHT_SHARE = 0.92
+"""Above it, a healthy server leaves less than the early floor."""
+_EARLY_FLOOR_MIB, _EARLY_SECONDS = 2048, 1.0
 
 
 def _read_counter(path: str, name: bytes) -> int | None:
@@ -17,10 +20,11 @@ def _read_counter(path: str, name: bytes) -> int | None:
 
 
 def available_mib() -> int:
-    kib = _read_counter(_MEMINFO, b"MemAvailable:")
-    if kib is None:
-        raise OSError("/proc/meminfo has no MemAvailable; set MEMORY_GUARD_MIB=0 to run without the guard")
-    return kib >> 10
+    try:
+        return host_memory()[0] >> 20
+    except KeyError:
+        fix = "set MEMORY_GUARD_MIB=0 to run without the guard"
+        raise OSError(f"/proc/meminfo has no MemAvailable; {fix}") from None
 
 
 def _meminfo() -> dict[str, int]:
@@ -47,6 +51,17 @@ def oom_kills() -> int | None:
         return _read_counter(_VMSTAT, b"\noom_kill ")
     except OSError:
         return None
+
+
+def for_share(tunables: Supervision, share: float) -> Supervision:
+    """The guard's settings beside a GPU engine. Where the share leaves room, the defaults act earlier."""
+    usual = Supervision()
+    if share > _TIGHT_SHARE or tunables.memory_guard_mib != usual.memory_guard_mib:
+        return tunables
+    floor = min(_EARLY_FLOOR_MIB, max(usual.memory_guard_mib, int(tunables.host_reserve_gib * 1024 / 2)))
+    chosen = tunables.memory_guard_seconds != usual.memory_guard_seconds
+    seconds = tunables.memory_guard_seconds if chosen else _EARLY_SECONDS
+    return tunables.model_copy(update={"memory_guard_mib": floor, "memory_guard_seconds": seconds})
 
 
 class MemoryGuard:

@@ -6,7 +6,9 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Mapping
 
+from sparkserve.base.console import Notify
 from sparkserve.base.findings import Finding, Refusal, os_error, refuse
 from sparkserve.container.diagnosis.explain import OWN_PREFIX, Diagnoser
 from sparkserve.container.supervisor.boot import exit_words
@@ -15,10 +17,27 @@ from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.memory import MemoryGuard
 from sparkserve.container.supervisor.output import Output
 from sparkserve.container.supervisor.processes import Family
-from sparkserve.protocol.state import parse_findings
+from sparkserve.protocol.state import duration, parse_findings
+
+_LONGEST_PAUSE = 300.0
 
 
-def _work(prepare: Prepare, result: int, folder_lock: int) -> None:
+def _outlasting_the_hub(prepare: Prepare, progress: Notify, job: Job) -> Mapping[str, str]:
+    """Prepare. A supervisor that holds has nobody to start it again, so it waits for the Hub without end."""
+    pause = max(job.tunables.restart_delay, 1)
+    while True:
+        try:
+            return prepare(progress)
+        except Refusal as refusal:
+            errors = [finding for finding in refusal.findings if finding.level == "error"]
+            if not job.hold or {finding.code for finding in errors} != {"hub-unreachable"}:
+                raise
+            progress(f"{errors[0].message}. Starting over in {duration(pause)}. {errors[0].fix}")
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _work(job: Job, prepare: Prepare, result: int, folder_lock: int) -> None:
     os.close(folder_lock)
     warnings: list[Finding] = []
     refusal: tuple[Finding, ...] = ()
@@ -31,7 +50,7 @@ def _work(prepare: Prepare, result: int, folder_lock: int) -> None:
             print(f"{OWN_PREFIX}{news}", flush=True)
 
     try:
-        env = dict(prepare(progress))
+        env = dict(_outlasting_the_hub(prepare, progress, job))
     except Refusal as problem:
         refusal = problem.findings
     except OSError as problem:
@@ -56,7 +75,7 @@ class Preparation:
             self._result = os.dup(nameless.fileno())
         sys.stdout.flush()
         sys.stderr.flush()
-        self._family = Family.fork(lambda: _work(prepare, self._result, folder_lock))
+        self._family = Family.fork(lambda: _work(job, prepare, self._result, folder_lock))
         self._output = Output(self._family.output, journal, self._read)
 
     def _read(self, text: str) -> None:

@@ -45,6 +45,8 @@ class Rank:
         self.state = journal.state
         self._signals = signals
         self._env = dict(job.env)
+        self.engine: Boot | None = None
+        """The boot that runs, or ran last."""
 
     def pause(self) -> None:
         self.journal.flush()
@@ -71,7 +73,7 @@ class Rank:
         """Run vLLM until it fails or `called_off` says that another rank has. Nothing of it is left after."""
         self._begin_boot()
         try:
-            boot = Boot(self._admitted(), self._env, self.journal)
+            boot = self.engine = Boot(self._admitted(), self._env, self.journal)
         except Refusal as refusal:
             return Failure(refusal.findings, "final")
         symptom = None

@@ -32,7 +32,8 @@ class Worker(Rank):
 
     def _report_with_warnings(self) -> WorkerStatus:
         warnings = tuple(finding for finding in self.state.findings if finding.level == "warning")
-        return self._report.model_copy(update={"warnings": warnings})
+        compiles = self.engine.late_compiles if self.engine else 0
+        return self._report.model_copy(update={"warnings": warnings, "late_compiles": compiles})
 
     def _tell(self, **news: object) -> None:
         self._report = self._report.model_copy(update=news)

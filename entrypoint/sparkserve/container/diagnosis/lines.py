@@ -1,0 +1,64 @@
+"""Splits a log's line into who wrote it and what it says, whatever a launcher has put before it."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TextIO
+
+MAX_LINE = 4000
+"""Only so many characters of a line are read."""
+
+_LONGEST_PREFIX = 400
+_ESCAPES = re.compile(r"(?:\x1b|#033)\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
+_PROCESS = re.compile(r"(?:\([^()]*pid=\d+[^()]*\) ?)+(?:\[rank\d+\]: ?)?|\[rank\d+\]: ?")
+_LEVEL = re.compile(
+    r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[\w./-]+:\d+\] ?"  # vLLM
+    r"|\b([IWE])\d{4} [\d:.]+ [^\]]{1,200}\] ?"  # torch
+)
+_ECHOED_REQUEST = re.compile(r"Received request |Generated response |Request \S+ details: ")
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    """Without the prefixes that vLLM and torch write, and all that stands before them."""
+    process: str = ""
+    harmless: bool = False
+    """Logged below the level of an error."""
+
+    @property
+    def quotes_a_request(self) -> bool:
+        """Whether it holds a client's words, which say nothing about the server."""
+        return self.harmless and bool(_ECHOED_REQUEST.match(self.text))
+
+
+def parse_line(raw: str) -> Line:
+    text = _ESCAPES.sub("", _unwrapped(raw)).rstrip()
+    level = _LEVEL.search(text, 0, _LONGEST_PREFIX)
+    process = _PROCESS.search(text, 0, level.start() if level else _LONGEST_PREFIX)
+    last = level or process
+    return Line(
+        text[last.end() :] if last else text,
+        process[0].strip() if process else "",
+        bool(level and (level[1] or level[2])[0] in "DIW"),
+    )
+
+
+def _unwrapped(raw: str) -> str:
+    """The message of one of Docker's or journald's JSON records. Any other line is its own message."""
+    if raw.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            record = json.loads(raw)
+            if isinstance(message := record.get("log", record.get("MESSAGE")), str):
+                return message
+    return raw
+
+
+def bounded_lines(log: TextIO) -> Iterator[str]:
+    """The start of each line, in constant memory however long the line is."""
+    while line := log.readline(MAX_LINE):
+        yield line
+        while line and not line.endswith("\n"):
+            line = log.readline(1 << 20)
