@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from sparkserve.base.findings import has_errors
@@ -22,6 +22,7 @@ from sparkserve.cli.probing import (
 from sparkserve.cli.target import find_target
 from sparkserve.probe.bench import Settings, bench
 from sparkserve.probe.compare import compare
+from sparkserve.probe.forum import forum_post
 from sparkserve.probe.markdown import benchmark_markdown, comparison_markdown
 from sparkserve.probe.plot import plot
 from sparkserve.probe.results import load
@@ -30,7 +31,7 @@ from sparkserve.probe.workloads import WORKLOADS
 MAX_STREAMS = 512
 
 
-def _svg(text: str) -> Path:
+def svg_path(text: str) -> Path:
     if not text.lower().endswith(".svg"):
         raise argparse.ArgumentTypeError("the plot is an SVG picture, so end its name in .svg")
     return Path(text)
@@ -39,6 +40,20 @@ def _svg(text: str) -> Path:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "`sparkserve bench compare A.json B.json` compares two saved results."
     add_server_options(parser)
+    add_cases(parser)
+    add = parser.add_argument_group(
+        "situations", "Each size is measured on its own, after the cases."
+    ).add_argument
+    sizes = list_of(whole_number(256, MAX_TOKENS))
+    add("--beside", type=sizes, default=(), metavar="A,B", help="decode speed while so long a prompt is read")
+    add(
+        "--second-turn", type=sizes, default=(), metavar="A,B", help="the next turn of so long a conversation"
+    )
+    _add_output(parser)
+
+
+def add_cases(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `settings_of` reads."""
     usual = Settings()
     add = parser.add_argument_group(
         "what to measure", "Every combination of the lists is a case."
@@ -87,10 +102,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="runs of each case that are thrown away (default: %(default)s)",
     )
     add("--temperature", type=real_number(0, 2), help="default: the server's")
-    add = parser.add_argument_group("output").add_argument
-    add("--json", action="store_true", help="print JSON, not a Markdown table")
+
+
+def settings_of(args: argparse.Namespace) -> Settings:
+    return Settings(
+        prompt_tokens=args.prompt_tokens,
+        output_tokens=args.output_tokens,
+        concurrency=args.concurrency,
+        workloads=args.workload,
+        depths=args.depth,
+        runs=args.runs,
+        warmup=args.warmup,
+        temperature=args.temperature,
+    )
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    add, printed = group.add_argument, group.add_mutually_exclusive_group()
+    printed.add_argument("--json", action="store_true", help="print JSON, not a Markdown table")
+    printed.add_argument(
+        "--format",
+        choices=("table", "forum"),
+        help="forum: a short post in llama-benchy's rows (default: table)",
+    )
     add("--save", type=Path, metavar="FILE", help="also write the JSON to a file")
-    add("--plot", type=_svg, metavar="FILE.svg", help="also draw the results")
+    add("--plot", type=svg_path, metavar="FILE.svg", help="also draw the results")
     add(
         "--note",
         type=storable_text,
@@ -127,17 +164,7 @@ def execute(args: argparse.Namespace) -> int:
     for path in filter(None, (args.save, args.plot)):
         check_writable(path)
     target = find_target(args)
-    settings = Settings(
-        prompt_tokens=args.prompt_tokens,
-        output_tokens=args.output_tokens,
-        concurrency=args.concurrency,
-        workloads=args.workload,
-        depths=args.depth,
-        runs=args.runs,
-        warmup=args.warmup,
-        temperature=args.temperature,
-        note=args.note,
-    )
+    settings = replace(settings_of(args), note=args.note, beside=args.beside, second_turn=args.second_turn)
     with live_progress() as progress:
         benchmark = bench(target, settings, progress)
     try:
@@ -150,7 +177,7 @@ def execute(args: argparse.Namespace) -> int:
         if args.json:
             print_json(benchmark.model_dump(mode="json"))
         else:
-            print(benchmark_markdown(benchmark), flush=True)
+            print((forum_post if args.format == "forum" else benchmark_markdown)(benchmark), flush=True)
     print_findings(benchmark.findings)
     if benchmark.interrupted:
         return 130

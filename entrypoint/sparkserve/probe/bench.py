@@ -14,7 +14,8 @@ from sparkserve.probe.client import Client, connect, user
 from sparkserve.probe.metrics import read_counters
 from sparkserve.probe.progress import Progress
 from sparkserve.probe.reply import Reply
-from sparkserve.probe.results import Benchmark, Case, Result
+from sparkserve.probe.results import Benchmark, Case, Result, Situation, SituationKind
+from sparkserve.probe.situations import SECOND_TURN_TOKENS, Stage, findings_of_situation
 from sparkserve.probe.sizing import Sizer
 from sparkserve.probe.stack import describe
 from sparkserve.probe.tally import Phase, Tally, findings_of
@@ -49,6 +50,18 @@ class Settings:
     temperature: float | None = None
     note: str | None = None
     preferred_prompt_tokens: Sequence[int] = DEFAULT_PROMPT_TOKENS
+    beside: Sequence[int] = ()
+    """Sizes of a prompt that arrives during another's answer."""
+    second_turn: Sequence[int] = ()
+    """Sizes of a conversation that is continued."""
+
+    def situations(self) -> list[tuple[SituationKind, int]]:
+        sizes: dict[SituationKind, Sequence[int]] = {"beside": self.beside, "second-turn": self.second_turn}
+        return [(kind, size) for kind, each in sizes.items() for size in each]
+
+    def longest_situation(self, context: int) -> int:
+        """The largest `beside` or `second_turn` that leaves room for the answers."""
+        return context - 2 * self.output_tokens - SECOND_TURN_TOKENS
 
     def cases(self) -> list[Case]:
         return [
@@ -68,6 +81,11 @@ class Settings:
                 f"exceed the server's context of {context:,}",
                 "Lower --depth, --prompt-tokens or --output-tokens, or serve with a larger MAX_MODEL_LEN.",
             )
+        longest = max([*self.beside, *self.second_turn], default=0)
+        if context is not None and longest and longest > self.longest_situation(context):
+            message = f"{longest:,} tokens and two answers exceed the server's context of {context:,}"
+            fix = "Lower --beside, --second-turn or --output-tokens, or serve with a larger MAX_MODEL_LEN."
+            raise refuse("context-exceeded", message, fix)
         return replace(self, prompt_tokens=sizes)
 
 
@@ -204,9 +222,14 @@ class _Session:
             if result.requests or result.failures:
                 results.append(result)
 
+    def stage(self) -> Stage:
+        workload, tokens = self.settings.workloads[0], self.settings.output_tokens
+        return Stage(self.client, self._body, workload, self.sizers[workload], tokens, self.progress)
+
     def recorded_settings(self) -> dict[str, Any]:
         settings = asdict(self.settings)
-        del settings["preferred_prompt_tokens"]
+        for name in ("preferred_prompt_tokens", "beside", "second_turn"):
+            del settings[name]
         extra_body = self.client.target.extra_body
         return settings | {
             "extra_body": {
@@ -243,14 +266,17 @@ async def _bench(target: Target, settings: Settings, progress: Progress) -> Benc
     async with connect(target) as client:
         session = _Session(client, settings.within(client.context_tokens), progress)
         cases = session.settings.cases()
-        progress.begin(len(cases) * (settings.warmup + settings.runs))
+        progress.begin((len(cases) + len(settings.situations())) * (settings.warmup + settings.runs))
         await session.prepare()
         stack = await describe(client, session.recorded_settings())
         results: list[Result] = []
+        situations: list[Situation] = []
         findings = list(session.caveats())
         try:
             for case in cases:
                 await session.measure(case, results)
+            for kind, size in settings.situations():
+                situations.append(await session.stage().measure(kind, size, settings.warmup, settings.runs))
         except _Stop as stop:
             fix = "Read the server's log. For a slow server, raise --timeout."
             findings.append(error("server-lost", f"the benchmark stopped early: {stop}", fix))
@@ -259,7 +285,8 @@ async def _bench(target: Target, settings: Settings, progress: Progress) -> Benc
                 error("interrupted", "the benchmark was interrupted", "Run it again for the rest.")
             )
     findings += [finding for result in results for finding in findings_of(result)]
-    return Benchmark(stack=stack, results=results, findings=findings)
+    findings += [finding for situation in situations for finding in findings_of_situation(situation)]
+    return Benchmark(stack=stack, results=results, situations=situations, findings=findings)
 
 
 def bench(target: Target, settings: Settings, progress: Progress | None = None) -> Benchmark:

@@ -87,13 +87,37 @@ class Client:
         """The server's words, made safe to print."""
         return excerpt(self.hide_key(text), limit)
 
-    async def _fetch(self, url: str, body: object = None) -> tuple[int, bytes]:
+    @property
+    def api(self) -> str:
+        """The address under which the server has its OpenAI routes."""
+        return self._api
+
+    async def complete(self, body: Mapping[str, Any]) -> bytes:
+        """Send one plain completion request and return the answer, or refuse."""
+        limit = 120 + len(json.dumps(body)) / 40
+        fix = "Read the server's log. For a slow server, raise --timeout."
+        try:
+            status, data = await self._fetch(f"{self._api}/completions", {"model": self.model, **body}, limit)
+        except _TRANSPORT_ERRORS as problem:
+            message = f"a completion failed: {self.quote(str(problem)) or 'timed out'}"
+            raise refuse("request-failed", message, fix) from None
+        if status != 200:
+            message = f"a completion failed: HTTP {status}: {self.quote(error_message(data), 400)}"
+            refused = (
+                "The server must offer /v1/completions with these options, and the text must fit its context."
+            )
+            raise refuse("request-failed", message, refused if status < 500 else fix)
+        return data
+
+    async def _fetch(
+        self, url: str, body: object = None, limit: float = _LOOKUP_TIMEOUT_S
+    ) -> tuple[int, bytes]:
         async with self._session.request(
             "GET" if body is None else "POST",
             url,
             json=body,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(total=self.target.timeout_s or _LOOKUP_TIMEOUT_S),
+            timeout=aiohttp.ClientTimeout(total=self.target.timeout_s or limit),
         ) as response:
             return response.status, await _body(response)
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sparkserve.base.findings import Finding
-from sparkserve.probe.compare import Comparison
-from sparkserve.probe.results import Benchmark, Case, Result
+from sparkserve.probe.compare import Change, Comparison, Difference, Judgement
+from sparkserve.probe.results import Benchmark, Case, Result, Situation
 from sparkserve.probe.smoke import Outcome
 from sparkserve.probe.stack import flatten
 from sparkserve.probe.tally import FLAGS
@@ -24,6 +24,14 @@ HEADINGS = {
     "cache_hit_rate": "cold cache hits",
     "warm_cache_hit_rate": "warm cache hits",
     "spec_acceptance_rate": "drafts accepted",
+}
+_SITUATION_HEADINGS = {
+    "decode_tok_s": "decode tok/s",
+    "alone_decode_tok_s": "decode alone tok/s",
+    "longest_pause_s": "longest pause s",
+    "ttft_s": "TTFT s",
+    "first_turn_ttft_s": "first turn's TTFT s",
+    "cache_hit_rate": "cache hits",
 }
 _ALWAYS_SHOWN = ("ttft_s", "prefill_tok_s", "decode_tok_s")
 _LONGEST_TEXT = 4000
@@ -61,14 +69,15 @@ def number(metric: str, value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def _with_spread(result: Result, metric: str) -> str:
-    text, spread = number(metric, getattr(result, metric)), result.spread.get(metric)
+def with_spread(result: Result | Situation, metric: str) -> str:
+    value = result.medians.get(metric) if isinstance(result, Situation) else getattr(result, metric)
+    text, spread = number(metric, value), result.spread.get(metric)
     if spread is None or (low := number(metric, spread.min)) == (high := number(metric, spread.max)):
         return text
     return f"{text} ({low}-{high})"
 
 
-def _notes(result: Result) -> str:
+def result_notes(result: Result) -> str:
     counts = {"failed": result.failed, "short": result.short}
     notes = [f"{count} of {result.requests} {kind}" for kind, count in counts.items() if count]
     if others := sum(failure.count for failure in result.failures if failure.phase != "cold"):
@@ -86,10 +95,53 @@ def _results_table(results: Sequence[Result]) -> str:
     for metric, heading in HEADINGS.items():
         measured = any(getattr(result, metric) is not None for result in results)
         if metric in _ALWAYS_SHOWN or (measured and (parallel or not metric.startswith("aggregate"))):
-            columns[heading] = [_with_spread(result, metric) for result in results]
-    if any(notes := [_notes(result) for result in results]):
+            columns[heading] = [with_spread(result, metric) for result in results]
+    if any(notes := [result_notes(result) for result in results]):
         columns["notes"] = notes
     return table(list(columns), zip(*columns.values(), strict=True))
+
+
+def situations_table(situations: Sequence[Situation]) -> str:
+    metrics = [name for name in _SITUATION_HEADINGS if any(name in each.medians for each in situations)]
+    rows = [
+        (
+            f"{each}{' (stopped early)' if each.failures else ''}",
+            *(with_spread(each, name) for name in metrics),
+        )
+        for each in situations
+    ]
+    return table(("situation", *(_SITUATION_HEADINGS[name] for name in metrics)), rows)
+
+
+def flag_notes(results: Sequence[Result]) -> list[str]:
+    flags = dict.fromkeys(flag for result in results for flag in result.flags)
+    return [f"**{flag}**: {FLAGS[flag][0]}." for flag in flags]
+
+
+def folded(summary: str, text: str) -> str:
+    """Text that a forum or GitHub shows after a click."""
+    return f"<details><summary>{summary}</summary>\n\n{text}\n\n</details>"
+
+
+def folded_stack(stack: Mapping[str, Any]) -> str:
+    return folded("Stack", _stack_list(stack))
+
+
+def stack_table(differences: Sequence[Difference]) -> str:
+    rows = [(escape(item.name), literal(item.a), literal(item.b)) for item in differences]
+    return table(("stack", "A", "B"), rows) if rows else "The stacks are the same."
+
+
+def verdict_text(judged: Change | Judgement) -> str:
+    more = judged.more_runs
+    return judged.verdict + (
+        f"; about {more} more run{'s' * (more > 1)} a side would settle it" if more else ""
+    )
+
+
+def _judged(judged: Change | Judgement) -> tuple[str, str, str]:
+    change = "-" if judged.change is None else f"{judged.change:+.1%}"
+    return change, "-" if judged.noise is None else f"{judged.noise:.1%}", verdict_text(judged)
 
 
 def facts_list(facts: Mapping[str, Any]) -> str:
@@ -118,27 +170,35 @@ def benchmark_markdown(benchmark: Benchmark) -> str:
             f"Median (lowest-highest), {results[0].output_tokens:,} output tokens. Prefill and decode are "
             "per stream, from cold runs. Failed and short requests are left out.",
         ]
-    flags = dict.fromkeys(flag for result in results for flag in result.flags)
-    parts += [f"**{flag}**: {FLAGS[flag][0]}." for flag in flags]
+    parts += flag_notes(results)
+    if benchmark.situations:
+        parts.append(situations_table(benchmark.situations))
     return "\n\n".join([*parts, _stack_list(benchmark.stack)])
 
 
 def comparison_markdown(comparison: Comparison) -> str:
-    stack = [(escape(item.name), literal(item.a), literal(item.b)) for item in comparison.stack]
     changes = [
         (
             escape(str(Case(item.workload, item.depth, item.prompt_tokens, item.concurrency))),
             HEADINGS[item.metric],
             number(item.metric, item.a),
             number(item.metric, item.b),
-            "-" if item.change is None else f"{item.change:+.1%}",
-            "-" if item.noise is None else f"{item.noise:.1%}",
-            item.verdict,
+            *_judged(item),
         )
         for item in comparison.changes
     ]
+    changes += [
+        (
+            item.situation,
+            _SITUATION_HEADINGS[item.metric],
+            number(item.metric, item.a),
+            number(item.metric, item.b),
+            *_judged(item.judgement),
+        )
+        for item in comparison.situations
+    ]
     parts = [
-        table(("stack", "A", "B"), stack) if stack else "The stacks are the same.",
+        stack_table(comparison.stack),
         table(("case", "figure", "A", "B", "change", "noise", "B is"), changes)
         if changes
         else "No case was measured in both.",

@@ -14,6 +14,7 @@ from sparkserve.probe.text import excerpt
 MAX_FILE_BYTES = 16 * 2**20
 MAX_NESTING = 32
 Figure = Annotated[float, Field(ge=0, le=1e15)]
+SituationKind = Literal["beside", "second-turn"]
 
 
 class Case(NamedTuple):
@@ -79,10 +80,26 @@ class Result(_Stored):
         return Case(self.workload, self.depth, self.prompt_tokens, self.concurrency)
 
 
+class Situation(_Stored):
+    """An answer beside a long prompt, or a long conversation's second turn."""
+
+    kind: SituationKind
+    tokens: int
+    medians: dict[str, Figure]
+    spread: dict[str, Spread]
+    failures: list[Failure]
+
+    def __str__(self) -> str:
+        if self.kind == "beside":
+            return f"beside a prompt of {self.tokens:,} tokens"
+        return f"second turn after {self.tokens:,} tokens"
+
+
 class Benchmark(_Stored):
     format: Literal[1] = 1
     stack: dict[str, JsonValue]
     results: list[Result]
+    situations: list[Situation] = []
     findings: list[Finding]
 
     @property

@@ -42,7 +42,7 @@ def paged_attention(
     **_kernel_arguments: object,
 ) -> None:
     for feature, wanted in (
-        ("bidirectional attention", not causal or dynamic_causal is not None),
+        ("attention that is bidirectional for some requests only", dynamic_causal is not None),
         ("ALiBi", alibi_slopes is not None),
         ("attention sinks", s_aux is not None),
         ("soft-capped attention", bool(softcap)),
@@ -60,7 +60,9 @@ def paged_attention(
             for cache in (key_cache, value_cache)
         )
         distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
-        visible = (distance >= 0) & (distance < (sliding_window if sliding_window > 0 else length))
+        visible = distance.abs() < (sliding_window if sliding_window > 0 else length)
+        if causal:
+            visible &= distance >= 0
         attended = scaled_dot_product_attention(
             query[start:end].transpose(0, 1)[None], keys, values, visible, scale=scale, enable_gqa=True
         )

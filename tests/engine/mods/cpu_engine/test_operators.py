@@ -107,10 +107,20 @@ def test_paged_attention_equals_the_definition(window):
             assert torch.allclose(output[token, head], weights @ value[seen, head // 2], atol=1e-5)
 
 
+@pytest.mark.parametrize("window", [-1, 2])
+def test_bidirectional_attention_equals_the_definition(window):
+    output, query, key, value = paged_attention(causal=False, sliding_window=window)
+    for token in range(3):
+        seen = slice(6 + token, min(9 + token, 10)) if window > 0 else slice(10)
+        for head in range(4):
+            weights = (key[seen, head // 2] @ query[token, head] * 0.3).softmax(0)
+            assert torch.allclose(output[token, head], weights @ value[seen, head // 2], atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("change", "feature"),
     [
-        ({"causal": False}, "bidirectional attention"),
+        ({"dynamic_causal": tensor([True])}, "attention that is bidirectional for some"),
         ({"alibi_slopes": torch.ones(4)}, "ALiBi"),
         ({"s_aux": torch.ones(4)}, "attention sinks"),
         ({"softcap": 30.0}, "soft-capped attention"),

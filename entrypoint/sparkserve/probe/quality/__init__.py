@@ -1,0 +1,1 @@
+"""`eval`: how good a model's answers are, as figures that two servers can be compared by."""

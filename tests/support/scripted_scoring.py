@@ -1,0 +1,74 @@
+"""A server whose right scores are known: for tool-eval-bench's scenarios, and for the likelihood of a text."""
+
+import json
+import zlib
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+# By a word of the question: the tool call, and the answer that follows its result.
+_CALLS = {
+    # TC-01 wants get_weather and gives half for a web search. TC-04 wants the unit passed on.
+    "Berlin": ("web_search", {"query": "Berlin weather"}, "It is 8C and overcast in Berlin."),
+    "Tokyo": ("get_weather", {"location": "Tokyo", "units": "fahrenheit"}, "It is 64°F in Tokyo."),
+}
+
+
+def _chat(body):
+    question = next(message["content"] for message in body["messages"] if message["role"] == "user")
+    for word, (name, arguments, answer) in _CALLS.items():
+        if word in question and body["messages"][-1]["role"] == "tool":
+            return {"content": answer}, "stop"
+        if word in question:
+            function = {"name": name, "arguments": json.dumps(arguments)}
+            return {
+                "tool_calls": [{"index": 0, "id": "c1", "type": "function", "function": function}]
+            }, "tool_calls"
+    return {"content": "I have nothing to say."}, "stop"
+
+
+def _completion(body, logprob):
+    """A word is a token, and each has the same logprob. Above -1 it is the top token, and otherwise 0 is."""
+    tokens = [zlib.crc32(word.encode()) for word in body["prompt"].split()]
+    places = [{token: {"logprob": logprob}, 0: {"logprob": -1.0}} for token in tokens]
+    return {"choices": [{"prompt_token_ids": tokens, "prompt_logprobs": [None, *places[1:]]}]}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _send(self, document, status=200, stream=False):
+        self.server.keys.add(self.headers.get("Authorization"))
+        text = f"data: {json.dumps(document)}\n\ndata: [DONE]\n\n" if stream else json.dumps(document)
+        self.send_response(status)
+        self.send_header("Content-Type", "text/event-stream" if stream else "application/json")
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self._send({"data": [{"id": "scripted"}]}, 200 if self.path == "/v1/models" else 404)
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/v1/completions":
+            self._send(_completion(body, self.server.logprob))
+        elif self.path == "/v1/chat/completions":
+            (message, reason), stream = _chat(body), body.get("stream")
+            choice = {"delta" if stream else "message": {"role": "assistant", **message}}
+            self._send({"choices": [{"index": 0, "finish_reason": reason, **choice}]}, stream=stream)
+        else:
+            self._send({}, 404)
+
+
+@contextmanager
+def scoring_server(logprob=-0.5):
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.logprob, server.keys, server.url = logprob, set(), f"http://127.0.0.1:{server.server_port}"
+        thread = Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
