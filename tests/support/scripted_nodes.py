@@ -78,7 +78,8 @@ echo "$*" >> docker.log
 case "$1 $2" in
     info*) echo '{"ServerVersion": "28.0.0", "Runtimes": {"nvidia": {}}}' ;;
     "compose version") echo 2.40.1 ;;
-    "compose --"*) cat > "override-${DOCKER_HOST##*/}.yaml"; echo 'scripted nodes run nothing' >&2; exit 1 ;;
+    "compose --"*) case $* in *" config --quiet "*) cat > /dev/null; exit ;; esac
+        cat > "override-${DOCKER_HOST##*/}.yaml"; echo 'scripted nodes run nothing' >&2; exit 1 ;;
     "system dial-stdio") exec PYTHON -I -S ENGINE_API ;;
     "image inspect") cat image.json || { echo '[]'; exit 1; } ;;
     "ps --all") cat containers 2>/dev/null || true ;;

@@ -71,7 +71,7 @@ class Cli:
             text=True,
             timeout=timeout,
         )
-        assert "Traceback" not in result.stderr, result.stderr
+        assert "Traceback" not in result.stderr and "[internal-error]" not in result.stderr, result.stderr
         assert status is None or result.returncode == status, result.stdout + result.stderr
         return result
 

@@ -3,7 +3,14 @@
 import argparse
 
 from sparkserve.cli.output import print_findings, print_json, say
-from sparkserve.container.entry import become_selftest, serve, settle_in, validate
+from sparkserve.container.entry import (
+    become_selftest,
+    serve,
+    settle_in,
+    stay_down,
+    validate,
+    with_cache_checked,
+)
 from sparkserve.plan.launch import NodePlan
 
 
@@ -18,8 +25,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    try:
+        return _enter(args)
+    except Exception as problem:
+        if not args.hold or args.check or args.json:
+            raise
+        return stay_down(problem, say)
+
+
+def _enter(args: argparse.Namespace) -> int:
     compile_cache = settle_in()
     validation = validate(args.recipe)
+    if args.check:
+        validation = with_cache_checked(validation)
     if args.json:
         order, nodes = validation.order, []
         if order is not None:

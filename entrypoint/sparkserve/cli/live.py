@@ -41,11 +41,13 @@ class _Bar(Progress):
         self.display = bars.Progress(
             bars.BarColumn(bar_width=12),
             bars.TimeElapsedColumn(),
+            bars.TimeRemainingColumn(),
             bars.TextColumn("{task.description}", markup=False),
             self._streams,
             console=Console(stderr=True),
             refresh_per_second=2,
             transient=True,
+            speed_estimate_period=86400,  # one step can take many minutes
         )
         self._task = self.display.add_task("connecting", total=None)
 

@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from sparkserve.base.findings import Finding, Refusal, refuse
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.container.diagnosis.explain import explain
+from sparkserve.container.diagnosis.lines import bounded_lines
 from sparkserve.host.cluster import ranks
 from sparkserve.host.cluster.ssh import on_each, refusals
 from sparkserve.host.logs import Piece, RankLog, follow_all, labelled, logs_of
@@ -37,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     if (source := _log_file(args.explain)) is not None:
         with open(source, "rb") as log:
-            return _report(_explain(log), args.json)
+            return _report(_explain_file(log, args.explain), args.json)
     server = find_server(args.explain or args.recipe, running=False)
     logs = logs_of(server)
     if args.rank and args.rank >= len(logs):
@@ -98,7 +100,21 @@ def _log_file(word: str | None) -> int | Path | None:
 
 def _explain(log: BinaryIO) -> list[Finding]:
     with io.TextIOWrapper(log, encoding="utf-8-sig", errors="replace") as lines:
-        return explain(lines)
+        return explain(bounded_lines(lines))
+
+
+def _explain_file(log: BinaryIO, name: str) -> list[Finding]:
+    fix = "Unpack it, or save it as UTF-8. `iconv -c -f UTF-8 -t UTF-8 FILE` drops a few stray bytes."
+    not_text = refuse("log-not-text", f"{'the input' if name == '-' else name} is not UTF-8 text", fix)
+    with io.TextIOWrapper(log, encoding="utf-8-sig") as file:
+        lines = bounded_lines(file)
+        try:
+            # Further on, a power cut can leave zeros in a good log.
+            if "\0" in (first := next(lines, "")):
+                raise not_text
+            return explain(chain([first], lines))
+        except UnicodeDecodeError:
+            raise not_text from None
 
 
 def _report(findings: Sequence[Finding], as_json: bool) -> int:

@@ -5,13 +5,14 @@ one is imported, which keeps a dry run quick.
 """
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from sparkserve import __version__
-from sparkserve.base.findings import Finding, Refusal, os_error
+from sparkserve.base.findings import Finding, Refusal, error, os_error
 from sparkserve.cli.output import print_findings, print_json, say
 
 COMMANDS = {
@@ -19,6 +20,7 @@ COMMANDS = {
     "list": "show the catalogue of recipes",
     "check": "validate recipes without starting them",
     "convert": "write an eugr or sparkrun recipe in our format",
+    "restart": "boot a recipe's last good launch again, or the one before it",
     "status": "show what runs",
     "logs": "show or explain a server's log",
     "stop": "stop a recipe, or all of them",
@@ -29,6 +31,7 @@ COMMANDS = {
     "selftest": "boot a few random layers of a recipe's model on this GPU, before the download",
     "smoke": "check that a server answers correctly",
     "bench": "measure how fast a server is",
+    "eval": "measure how good a model's answers are, and compare two",
     "report": "run doctor, smoke and bench, and write one report",
     "entrypoint": "validate the environment, then supervise vLLM (what the container runs)",
 }
@@ -59,7 +62,16 @@ def _fail(findings: Sequence[Finding], args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has it, for an ASCII locale
+    try:
+        return _main(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+
+
+def _main(words: list[str]) -> int:
     ours = words[: words.index("--")] if "--" in words else words
     if _VERBOSE not in ours:
         return _run(words)
@@ -67,10 +79,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # Taken out here, so that it may stand anywhere and makes no command's abbreviations ambiguous.
     with showing_commands():
-        return _run([word for word in ours if word != _VERBOSE] + words[len(ours) :])
+        return _run([word for word in ours if word != _VERBOSE] + words[len(ours) :], verbose=True)
 
 
-def _run(argv: Sequence[str]) -> int:
+def _run(argv: Sequence[str], *, verbose: bool = False) -> int:
     name = _choose(argv)
     command = import_module(f"sparkserve.cli.{name}")
     parser = argparse.ArgumentParser(
@@ -89,6 +101,17 @@ def _run(argv: Sequence[str]) -> int:
         return 1
     except OSError as problem:
         return _fail([os_error(problem)], args)
-    except KeyboardInterrupt:
-        say("Interrupted.")
-        return 130
+    except Exception as problem:
+        if verbose:
+            raise
+        return _fail([_our_fault(problem)], args)
+
+
+def _our_fault(problem: Exception) -> Finding:
+    """Say what was raised and where. The exception's text is left out, as it may quote a secret."""
+    from traceback import extract_tb
+
+    frames = extract_tb(problem.__traceback__)[-4:]
+    where = " < ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in reversed(frames))
+    message = f"sparkserve has a fault of its own: {type(problem).__name__} at {where}"
+    return error("internal-error", message, f"Please report this. With {_VERBOSE} it shows its traceback.")

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.base.entries import NAME, Entry, Source
@@ -37,9 +38,10 @@ def add_setting_option(parser: argparse.ArgumentParser, setting: str, *flags: st
 
 
 def request_from(args: argparse.Namespace, reference: str | None, passthrough: Sequence[str] = ()) -> Request:
-    return read_request(
+    request = read_request(
         reference, host_environment(), env_file=args.config, overrides=args.overrides, passthrough=passthrough
     )
+    return replace(request, look_at_paths=True)
 
 
 def _entry(text: str) -> Entry:

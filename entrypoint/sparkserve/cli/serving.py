@@ -1,18 +1,25 @@
 """What `sparkserve run` shows once its plan is accepted: the boot's progress, the URL and the log."""
 
 import json
+import os
 import shlex
+import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from sparkserve.base.findings import Refusal
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.status_line import status_line
 from sparkserve.host import servers
 from sparkserve.host.cluster import ranks
-from sparkserve.host.start import start_launch
-from sparkserve.host.waiting import Started, await_answer, follow_log
+from sparkserve.host.control import Serving, Show, start_server, stop_server
+from sparkserve.host.waiting import Started, follow_log
 from sparkserve.plan.launch import Launch, Plan
 from sparkserve.plan.request import Request
 from sparkserve.protocol.state import State, boot_logs, describe
@@ -22,17 +29,22 @@ _PEER_PATIENCE = 45
 
 def serve(request: Request, plan: Plan, *, native: bool, detach: bool, as_json: bool) -> int:
     """Start the plan and print where it answers. Unless `detach`, then show its log until it ends."""
-    prepared, started = start_launch(plan.accepted(), request, want_native=native, say=say)
-    if prepared and prepared.cluster:
-        plan = prepared.cluster.plan
-    launch = plan.accepted()
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    start = partial(
+        start_server, plan.accepted(), request, want_native=native, say=say, progress=boot_progress
+    )
+    return show_start(start, plan, detach=detach, as_json=as_json)
+
+
+def show_start(start: Callable[[], Serving], plan: Plan, *, detach: bool, as_json: bool) -> int:
+    """Call `start`, and print where its server answers. `plan` gives the name and the findings."""
+    _handle_endings(detach)
+    serving = start()
+    launch, started, state = serving.launch, serving.started, serving.state
     try:
-        state = _await(started)
         print_findings(state.findings)
         if as_json:
-            print_json(plan.as_json() | {"url": f"{launch.url}/v1", "models": state.models})
+            where = {"url": f"{launch.url}/v1", "models": state.models}
+            print_json(replace(plan, launch=launch).as_json() | where)
         else:
             _print_address(launch, state.models[0])
         return 0 if detach else _stay(launch, started)
@@ -40,34 +52,42 @@ def serve(request: Request, plan: Plan, *, native: bool, detach: bool, as_json: 
         if detach or not started.fresh:
             say(f"\n{launch.name} carries on. `sparkserve stop {launch.name}` ends it.")
             return 130
-        _, problems = ranks.stop_everywhere(launch.name)
+        _, problems = stop_server(launch.name)
         if problems:
             raise Refusal(*problems) from None
         say(f"\nStopped {launch.name}.")
         return 0
 
 
-def _await(started: Started) -> State:
-    """Show the boot's progress until the server answers. If it fails, name the rank that failed first."""
+def _handle_endings(detach: bool) -> None:
+    """Take SIGTERM as Ctrl-C. A closed terminal is the same, except that a detached start goes on."""
+    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+
+    def hang_up(*_: object) -> None:
+        for descriptor in terminals:  # writing there would now fail, halfway through a change
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        if not detach:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, hang_up)
+
+
+@contextmanager
+def boot_progress() -> Iterator[Show]:
+    """Show one boot's phases."""
     asked = False
-    try:
-        with status_line() as show_line:
+    with status_line() as show_line:
 
-            def show(state: State) -> None:
-                nonlocal asked
-                if state.phase == "peers" and time.time() - state.phase_since > _PEER_PATIENCE and not asked:
-                    asked = True
-                    _say_how_workers_are(started.folder.name)
-                show_line((state.status, state.phase), describe(state))
+        def show(state: State) -> None:
+            nonlocal asked
+            if state.phase == "peers" and time.time() - state.phase_since > _PEER_PATIENCE and not asked:
+                asked = True
+                _say_how_workers_are(state.recipe)
+            show_line((state.status, state.phase), describe(state))
 
-            return await_answer(started, show)
-    except Refusal:
-        server = servers.look_up(started.folder.name)
-        say(f"The boot's log is kept: `sparkserve logs {server.name}`")
-        record = ranks.cluster_of(server)
-        if record and (first := ranks.first_failure(ranks.look_at(server, record))):
-            raise Refusal(*first) from None
-        raise
+        yield show
 
 
 def _say_how_workers_are(name: str) -> None:
@@ -82,11 +102,19 @@ def _print_address(launch: Launch, model: str) -> None:
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
     key = ' -H "Authorization: Bearer $API_KEY"' if launch.api_key else ""
     print(f"{launch.name} is ready at {launch.url}/v1")
+    if launch.api_key and os.environ.get("API_KEY") != launch.api_key:
+        print(f'API_KEY="$({_own_command()} status {launch.name} --key)"')
     print(
         f"curl {shlex.quote(launch.url + '/v1/chat/completions')}{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(body)}",
         flush=True,
     )
+
+
+def _own_command() -> str:
+    """Name this program as the user's shell can run it. In a checkout it is not on the PATH."""
+    beside = Path(sys.executable).with_name("sparkserve")
+    return "sparkserve" if shutil.which("sparkserve") or not beside.exists() else shlex.quote(str(beside))
 
 
 def _stay(launch: Launch, started: Started) -> int:

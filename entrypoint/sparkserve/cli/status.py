@@ -4,13 +4,16 @@ import argparse
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparkserve.base.findings import Finding, Refusal, warning
+from sparkserve.base.findings import Finding, Refusal, refuse, warning
 from sparkserve.cli.output import print_findings, print_json, print_table, say
+from sparkserve.host import claim, native_processes
 from sparkserve.host.cluster.members import ClusterRecord
 from sparkserve.host.cluster.ranks import Rank, cluster_of, first_failure, look_at
 from sparkserve.host.cluster.ssh import on_all
-from sparkserve.host.servers import Server, find_server, list_servers
+from sparkserve.host.history import running_launch
+from sparkserve.host.servers import Server, find_server, list_servers, look_up
 from sparkserve.protocol.state import describe
+from sparkserve.recipes.catalogue import recipe_name
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,16 @@ class _Entry:
     server: Server
     cluster: ClusterRecord | None = None
     ranks: tuple[Rank, ...] = ()
+    preparing: bool = False
+    """A launcher is at work, and no supervisor runs yet."""
+    orphans: str = ""
+    """The ids of native processes that no supervisor is known for."""
+
+    @property
+    def summary(self) -> str:
+        if self.preparing:
+            return "preparing: checks, image and weights"
+        return describe(self.server.state) if self.server.state else "unknown"
 
     @property
     def problems(self) -> list[Finding]:
@@ -31,19 +44,25 @@ class _Entry:
             )
             for member in (self.cluster.strays if self.cluster else ())
         ]
+        if self.orphans:
+            message = f"{self.server.name} has processes that its state folder does not know: {self.orphans}"
+            strays.append(
+                warning("stray-process", message, f"`sparkserve stop {self.server.name}` ends them.")
+            )
         return [*self.server.findings, *unasked, *strays]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", metavar="RECIPE", help="default: all that run or have failed")
     parser.add_argument("--json", action="store_true", help="print the states as JSON")
+    parser.add_argument("--key", action="store_true", help="print the running server's API key, and no more")
 
 
 def execute(args: argparse.Namespace) -> int:
-    if args.recipe:
-        entries = [_with_cluster(find_server(args.recipe, running=False))]
-    else:
-        entries = [entry for entry in map(_with_cluster, list_servers()) if not _is_stopped(entry)]
+    if args.key:
+        print(_key_of(find_server(args.recipe)))
+        return 0
+    entries = _entries(args.recipe)
     shown = on_all(_with_ranks, entries)
     if args.json:
         print_json([_as_json(entry) for entry in shown])
@@ -52,8 +71,41 @@ def execute(args: argparse.Namespace) -> int:
     else:
         print_table(("Recipe", "Mode", "URL", "State"), [row for entry in shown for row in _rows(entry)])
         for entry in shown:
-            print_findings([*entry.problems, *_findings(entry)])
+            prefix = f"{entry.server.name}: " if len(shown) > 1 else ""
+            print_findings(
+                replace(found, message=prefix + found.message)
+                for found in (*entry.problems, *_findings(entry))
+            )
     return 0
+
+
+def _key_of(server: Server) -> str:
+    if (launch := running_launch(server)) is None:
+        message = f"the launcher has no copy of how {server.name} was started"
+        raise refuse("no-key", message, "Under plain Compose the key is API_KEY in .env.")
+    if launch.api_key is None:
+        raise refuse("no-key", f"{server.name} has no API key", "Send requests without one.")
+    return launch.api_key
+
+
+def _entries(recipe: str | None) -> list[_Entry]:
+    """List the named recipe, or all but the stopped ones."""
+    starting, processes = claim.starting_recipes(), native_processes.by_recipe()
+    active = {*starting, *processes}
+    if recipe:
+        names = {recipe_name(recipe)} & active or {find_server(recipe, running=False).name}
+    else:
+        names = active | {server.name for server in list_servers()}
+    entries = []
+    for name in sorted(names):
+        entry = _with_cluster(look_up(name))
+        if name in starting and not entry.server.running:
+            entry = _Entry(replace(entry.server, state=None, record=None), preparing=True)
+        elif name in processes and not entry.server.running:
+            entry = replace(entry, orphans=native_processes.pids(processes[name]))
+        if recipe or entry.orphans or not _is_stopped(entry):
+            entries.append(entry)
+    return entries
 
 
 def _with_cluster(server: Server) -> _Entry:
@@ -85,7 +137,7 @@ def _rows(entry: _Entry) -> list[tuple[str, ...]]:
     server = entry.server
     url = f"{server.record.url}/v1" if server.record else "-"
     return [
-        (server.name, server.mode or "-", url, describe(server.state) if server.state else "unknown"),
+        (server.name, server.mode or "-", url, entry.summary),
         *((f"  rank {rank.number}", "worker", rank.address, rank.summary) for rank in entry.ranks[1:]),
     ]
 
@@ -95,6 +147,7 @@ def _as_json(entry: _Entry) -> dict[str, Any]:
     shown = {
         "recipe": server.name,
         "running": server.running,
+        "preparing": entry.preparing,
         "mode": server.mode,
         "url": f"{server.record.url}/v1" if server.record else None,
         "state": server.state.as_json() if server.state else None,

@@ -3,9 +3,9 @@
 import argparse
 
 from sparkserve.cli.output import print_findings, say
-from sparkserve.host import servers
+from sparkserve.host import claim, native_processes, servers
 from sparkserve.host.cluster.members import cluster_recipes
-from sparkserve.host.cluster.ranks import stop_everywhere
+from sparkserve.host.control import stop_server
 from sparkserve.recipes.catalogue import recipe_name
 
 
@@ -17,10 +17,11 @@ def execute(args: argparse.Namespace) -> int:
     if args.recipe:
         names = [recipe_name(args.recipe)]
     else:
-        names = sorted({*(server.name for server in servers.list_servers()), *cluster_recipes()})
+        known = (server.name for server in servers.list_servers())
+        names = sorted({*known, *cluster_recipes(), *claim.starting_recipes(), *native_processes.by_recipe()})
     anything = failed = False
     for name in names:
-        stopped, problems = stop_everywhere(name)
+        stopped, problems = stop_server(name)
         if stopped:
             print(f"Stopped {name}{' where it could be reached' if problems else ''}.", flush=True)
         print_findings(problems)

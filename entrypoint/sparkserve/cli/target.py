@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from sparkserve.base.entries import shown
 from sparkserve.base.findings import Refusal, refuse
 from sparkserve.base.paths import working_folder
-from sparkserve.host.servers import Server, find_server, list_servers
+from sparkserve.host.history import running_launch
+from sparkserve.host.servers import Server, find_server, list_servers, look_up
 from sparkserve.probe.target import Target, is_loopback, server_url
-from sparkserve.protocol.record import Record
+from sparkserve.protocol.record import Record, publishable
 from sparkserve.protocol.state import describe
 from sparkserve.recipes.catalogue import catalogue, load_recipe
 from sparkserve.settings.resolve import read_entries, resolve_settings
@@ -52,19 +54,21 @@ def _deployment(name: str, record: Record) -> dict[str, Any]:
         "mods": record.recipe.mods,
         "image_fingerprint": record.fingerprint,
         "model_revision": record.model_commit,
-        "arguments": _without_home(record.argv),
-        "environment": dict(zip(record.env, _without_home(record.env.values()), strict=True)),
+        "arguments": _without_home(shown("", word) for word in record.argv),
+        "environment": dict(zip(record.env, _without_home(publishable(record.env).values()), strict=True)),
         "versions": record.versions,
     }
 
 
-def _api_key(url: str, *, ours: bool) -> str | None:
+def _api_key(url: str, recipe: str | None) -> str | None:
     """The key to send. That of the settings goes only to a server that sparkserve started."""
     of_shell = os.environ.get("API_KEY", "").strip() or None
-    if not ours:
+    if recipe is None:
         return of_shell
+    if launch := running_launch(look_up(recipe)):
+        return launch.api_key
     key = resolve_settings(read_entries(working_folder())[0], os.environ).api_key
-    # A server that was started with -e or --config has another key, which only the shell can supply.
+    # Under plain Compose, or an earlier release, the key may have come from the shell.
     if key is None or (of_shell not in (None, key) and _rejects(url, key)):
         return of_shell
     return key
@@ -109,7 +113,7 @@ def find_target(args: argparse.Namespace) -> Target:
     stated = getattr(args, "capabilities", None) or (record.recipe.capabilities if record else None)
     return Target(
         url,
-        api_key=_api_key(url, ours=record is not None),
+        api_key=_api_key(url, name),
         model=args.model,
         timeout_s=args.timeout,
         extra_body=args.extra_body,

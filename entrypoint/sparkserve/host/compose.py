@@ -29,7 +29,7 @@ from sparkserve.protocol.spec import spec_environment
 from sparkserve.settings.general import FLAG_SETTINGS
 from sparkserve.weights.source import hf_home, hub_cache
 
-OLDEST_COMPOSE = (2, 30)  # for `gpus` and `post_start`
+OLDEST_COMPOSE = (2, 33)  # for `gpus: all`
 COMPILE_VOLUME = "sparkserve-compile-cache"
 NO_BUILDX = warning(
     "buildx-missing",
@@ -101,6 +101,17 @@ def up(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -
         *("up", "--detach", "--force-recreate", "--no-build", "--no-deps", _SERVICES[launch.recipe.device]),
         text=override(launch, node, image, launch_id, site),
         env=env,
+    )
+
+
+def check(launch: Launch, image: str, site: Site) -> None:
+    """Have Compose read its files for the head, the user's `compose.override.yaml` among them."""
+    _run_or_refuse(
+        launch,
+        *_compose(project_name(launch.name, site.state)),
+        *("config", "--quiet", _SERVICES[launch.recipe.device]),
+        text=override(launch, launch.nodes[0], image, "", site),
+        env=_compose_environment(launch, site),
     )
 
 

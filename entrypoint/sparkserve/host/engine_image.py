@@ -16,6 +16,7 @@ from sparkserve.image.tags import require_image
 from sparkserve.plan.image_choice import Engine, engine_file, remembered
 from sparkserve.plan.launch import Launch
 from sparkserve.recipes.schema import Image
+from sparkserve.settings.general import Settings
 from sparkserve.settings.resolve import base_image
 
 
@@ -23,6 +24,12 @@ def image_for(launch: Launch, say: Say, *, afresh: bool = False) -> str:
     """The tag of the image that runs `launch`, built if need be. `afresh` pulls and builds regardless."""
     image, tag = launch.recipe.image, _engine_image(launch, say, afresh)
     return layers.with_entrypoint(tag, image.python, afresh=afresh) if image else tag
+
+
+def build_options(settings: Settings, target: str) -> BuildOptions:
+    """How the settings ask for the project's `spark` or `demo` image to be built."""
+    snapshot = settings.APT_SNAPSHOT if target == "spark" else None
+    return BuildOptions(target, base_image(settings, target), apt_snapshot=snapshot)
 
 
 def examine(launch: Launch, say: Say) -> Engine:
@@ -53,13 +60,11 @@ def _engine_image(launch: Launch, say: Say, afresh: bool) -> str:
         if not docker.inspect("image", base) or (afresh and not recipe.image.is_local_tag):
             _pull(recipe.image, say)
     else:
-        target = "spark" if recipe.device == "gpu" else "demo"
-        system = base_image(settings, target)
-        base = (
-            build_image(BuildOptions(target, system, no_cache=True))
-            if afresh
-            else ensure_image(target, system)
-        )
+        options = build_options(settings, "spark" if recipe.device == "gpu" else "demo")
+        if afresh:
+            base = build_image(replace(options, no_cache=True))
+        else:
+            base = ensure_image(options.target, options.base, options.apt_snapshot)
     env = {name: value for name, value in launch.nodes[0].env.items() if name in recipe.env}
     return layers.with_changes(base, recipe, env, afresh=afresh)
 

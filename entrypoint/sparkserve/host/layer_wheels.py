@@ -19,7 +19,7 @@ from sparkserve.recipes.schema import Wheel
 # What `plan` and `container` import. A test holds this list to their code.
 ENTRYPOINT_NEEDS = (
     *("httpx2", "huggingface-hub", "jinja2", "packaging", "psutil"),
-    *("pydantic", "pydantic-settings", "python-dotenv", "pyyaml"),
+    *("pydantic", "pydantic-settings", "python-dotenv", "pyyaml", "urllib3"),
 )
 
 

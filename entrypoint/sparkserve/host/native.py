@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 
 from sparkserve.base.paths import PACKAGE, cache_root, project_root, state_root, working_folder
+from sparkserve.host.native_processes import mark
 from sparkserve.image.finish import write_mods_metadata
 from sparkserve.plan.launch import Launch
 from sparkserve.protocol.spec import spec_environment
-from sparkserve.settings.rules import HOST_VARIABLES
+from sparkserve.settings.rules import ENGINE_PREFIXES, HOST_VARIABLES
 
 ENTRYPOINT_LOG = "entrypoint.log"
 """What the entrypoint says before the supervisor has a log."""
@@ -22,7 +23,7 @@ def start(launch: Launch, venv: Path, launch_id: str, folder: Path) -> "subproce
     with (folder / ENTRYPOINT_LOG).open("wb") as log:
         return subprocess.Popen(
             _entrypoint(venv),
-            env=_environment(launch, venv, launch_id, folder.parent),
+            env=_environment(launch, venv, launch_id, folder.parent) | mark(folder),
             cwd=working_folder(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,  # a copy of the boot log, without its size limit
@@ -50,8 +51,10 @@ def _entrypoint(venv: Path) -> list[str]:
 
 
 def _environment(launch: Launch, venv: Path, launch_id: str, state: Path) -> dict[str, str]:
+    # A stored launch must not get the engine's variables from a later shell.
+    later = {name for name in os.environ if name.startswith(ENGINE_PREFIXES) and name not in launch.host_env}
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name not in later},
         **{name: value for name, value in launch.host_env.items() if name in HOST_VARIABLES},
         **spec_environment(launch, launch.nodes[0], launch_id),
         "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",

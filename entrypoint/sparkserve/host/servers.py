@@ -1,11 +1,11 @@
 """The servers of this machine, however they were started: find them and stop them."""
 
-import fcntl
+import json
 import os
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -13,8 +13,12 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import Finding, Refusal, nearest, refuse, warning
 from sparkserve.base.paths import state_root
+from sparkserve.host import native_processes
+from sparkserve.host.claim import START_LOCK as START_LOCK
+from sparkserve.host.claim import is_starting as is_starting
 from sparkserve.image import docker
 from sparkserve.plan.launch import flag_value
 from sparkserve.protocol.record import Mode, Record, read_record
@@ -22,7 +26,6 @@ from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State, is_supervise
 from sparkserve.recipes.catalogue import recipe_name
 
 RECIPE_LABEL = "sparkserve.recipe"
-START_LOCK = "start.lock"
 _STOP_PATIENCE = 60
 
 T = TypeVar("T")
@@ -93,16 +96,6 @@ def find_server(name: str | None = None, *, running: bool = True) -> Server:
     )
 
 
-def is_starting(name: str) -> bool:
-    """Whether a launcher is at work on this recipe."""
-    with (state_root() / name / START_LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
 def containers(name: str) -> list[str]:
     """The recipe's containers, the launcher's and plain Compose's, that keep their state where we look."""
     try:
@@ -128,10 +121,19 @@ def stop(server: Server) -> bool:
     if ids:
         docker.run("stop", *ids)
         docker.run("rm", "--volumes", *ids)
-    elif not server.running:
-        return False
+    native = native_processes.end(server.name)
     if is_supervised(server.folder):
         _stop_process(server)
+    return bool(ids) or native or server.running
+
+
+def mark_stopped(name: str) -> bool:
+    """Record as stopped a server that failed or was killed, and return whether it had. Its log stays."""
+    server = look_up(name)
+    if server.running or server.state is None or server.state.status == "stopped":
+        return False
+    stopped = replace(server.state, status="stopped", status_since=time.time())
+    write_atomically(server.folder / STATE_FILE, json.dumps(stopped.as_json(), indent=1))
     return True
 
 

@@ -1,6 +1,7 @@
 """Start a launch, on one node or several: check everything, fetch, then stop and start.
 
-One node is a head without workers. The steps that only a cluster has are in `cluster/steps.py`.
+One node is a head without workers. The steps that only a cluster has are in `cluster/steps.py`. `control.py`
+makes a transaction of these steps.
 """
 
 import uuid
@@ -9,16 +10,29 @@ from functools import cache, partial
 from pathlib import Path
 
 from sparkserve.base.console import Say
-from sparkserve.base.entries import secrets_of
-from sparkserve.base.files import exclusive
-from sparkserve.base.findings import refuse
-from sparkserve.base.paths import state_root
+from sparkserve.base.entries import Entry, secrets_of
+from sparkserve.base.findings import Refusal, refuse, warning
+from sparkserve.base.paths import state_root, working_folder
 from sparkserve.base.trace import hide
-from sparkserve.host import checks, compose, fetch, native, servers
+from sparkserve.host import (
+    checkpoint,
+    checks,
+    claim,
+    compose,
+    fetch,
+    history,
+    native,
+    native_processes,
+    servers,
+)
 from sparkserve.host.cluster import ranks
 from sparkserve.host.cluster import steps as cluster_steps
 from sparkserve.host.cluster.steps import Cluster, FirstCheck
+from sparkserve.host.cluster.sync.image import StoredImage
+from sparkserve.host.difference import differences, differences_from_record
+from sparkserve.host.history import History, StoredLaunch
 from sparkserve.host.waiting import Started, await_supervisor, last_words
+from sparkserve.image import docker
 from sparkserve.image.venv import ensure_engine_venv
 from sparkserve.plan.launch import Launch, Plan
 from sparkserve.plan.planner import make_plan
@@ -37,6 +51,17 @@ class Prepared:
     """None on one node."""
 
 
+@dataclass(frozen=True)
+class Staged:
+    """A launch for which nothing is left to do but to replace the earlier start."""
+
+    prepared: Prepared
+    sites: list[compose.Site]
+    launch_id: str
+    earlier: StoredLaunch | None
+    """What to bring back if this one fails."""
+
+
 def start_launch(
     launch: Launch, request: Request | None, *, want_native: bool, say: Say
 ) -> tuple[Prepared | None, Started]:
@@ -44,34 +69,118 @@ def start_launch(
 
     Only several nodes need `request`. Nothing is prepared where one node runs this very launch already.
     """
-    hide(
-        secret
-        for env in (launch.host_env, *(node.env for node in launch.nodes))
-        for secret in secrets_of(env)
-    )
-    _check_mode(launch, want_native)
     warn = cache(say)  # the checks run more than once, and each warning is said once
-    with exclusive(state_root() / launch.name / servers.START_LOCK, f"starting {launch.name}"):
-        if launch_id := _running_alone(launch, want_native):
-            return None, _leave_running(launch, launch_id, say)
+    with claim.starting(launch.name):
+        prepared, running = prepare(launch, request, want_native, say, warn)
+        if running:
+            return prepared, running
+        assert prepared is not None
+        return prepared, replace_earlier(stage(prepared, say), say, warn)
 
-        in_container, first_check = _check(launch, request, want_native, say, warn)
-        prepared = _fetch(launch, in_container, first_check, say, warn)
-        # A cluster can be compared only now that its image and its links are known.
-        if prepared.cluster and (launch_id := cluster_steps.running_launch(prepared.cluster)):
-            return prepared, _leave_running(launch, launch_id, say)
-        sites = _supply_nodes(prepared, say)
 
-        # Up to here the earlier server has not been touched, and a refusal leaves it serving.
-        if _stop_earlier(prepared, say):
-            _check_again(prepared, warn)
-        return prepared, _start_ranks(prepared, sites, say)
+def prepare(
+    launch: Launch, request: Request | None, want_native: bool, say: Say, warn: Say
+) -> tuple[Prepared | None, Started | None]:
+    """Check a launch and fetch what it needs. Also returns its start, if this very launch runs already."""
+    _hide_secrets(launch)
+    _check_mode(launch, want_native)
+    if launch_id := _running_alone(launch, want_native):
+        return None, _leave_running(launch, launch_id, say)
+    in_container, first_check = _check(launch, request, want_native, say, warn)
+    prepared = _fetch(launch, in_container, first_check, say, warn)
+    # A cluster can be compared only now that its image and its links are known.
+    if prepared.cluster and (launch_id := cluster_steps.running_launch(prepared.cluster)):
+        return prepared, _leave_running(launch, launch_id, say)
+    return prepared, None
+
+
+def prepare_stored(stored: StoredLaunch, say: Say, warn: Say) -> Prepared:
+    """Check a stored launch as a new one would be, but on the image or the venv that it had."""
+    launch, runtime = history.revived(stored.launch), stored.runtime
+    _hide_secrets(launch)
+    if not (
+        (runtime / "bin/python").exists() if isinstance(runtime, Path) else docker.inspect("image", runtime)
+    ):
+        message = f"that launch of {launch.name} ran on {runtime}, which has been removed"
+        raise refuse("no-earlier-launch", message, "Start the recipe with ./run-recipe.sh.")
+    _check_files(launch)
+    fetch.download(launch, say)
+    if stored.unplaced is None:
+        _check_beside_earlier(launch, isinstance(runtime, str), warn)
+        return Prepared(launch, runtime, None)
+    request = Request(launch.name, None, [Entry(name, value, "-e") for name, value in stored.given.items()])
+    unplaced, image = history.revived(stored.unplaced), StoredImage.here(str(runtime))
+    checkup = cluster_steps.check(request, unplaced, image, warn)
+    return Prepared(
+        launch, runtime, Cluster(request, Plan(launch.name, launch, ()), checkup, image, unplaced)
+    )
+
+
+def stage(prepared: Prepared, say: Say) -> Staged:
+    """Do the last that can be done beside the earlier server, and say what is about to change."""
+    launch, old = prepared.launch, servers.look_up(prepared.launch.name)
+    checkpoint.check_downloads(launch)
+    sites = _supply_nodes(prepared, say)
+    if isinstance(prepared.runtime, str):
+        checkpoint.check_links(launch)
+        if old.running:
+            compose.check(launch, prepared.runtime, sites[0])
+    try:
+        known = history.read_history(launch.name)
+    except Refusal as refusal:
+        say(str(warning("state-corrupt", refusal.findings[0].message, "Nothing: it is being replaced.")))
+        known = History()
+    attempt = _for_keeping(prepared)
+    history.note_attempt(known, attempt)
+    return Staged(prepared, sites, attempt.launch_id, _announce_change(old, known, prepared, say))
+
+
+def replace_earlier(staged: Staged, say: Say, warn: Say) -> Started:
+    """Stop the earlier start and begin this one. Returns once every supervisor runs."""
+    if _stop_earlier(staged.prepared, say):
+        _check_again(staged.prepared, warn)
+    return _start_ranks(staged.prepared, staged.sites, staged.launch_id, say)
 
 
 def start(request: Request, launch: Launch, *, want_native: bool, say: Say) -> tuple[Plan, Started]:
     """Like `start_launch`, but return the plan, which on a cluster has each node's own variables."""
     prepared, started = start_launch(launch, request, want_native=want_native, say=say)
     return prepared.cluster.plan if prepared and prepared.cluster else make_plan(request), started
+
+
+def _hide_secrets(launch: Launch) -> None:
+    envs = (launch.host_env, *(node.env for node in launch.nodes))
+    hide(secret for env in envs for secret in secrets_of(env))
+
+
+def _for_keeping(prepared: Prepared) -> StoredLaunch:
+    runtime, cluster = prepared.runtime, prepared.cluster
+    return StoredLaunch(
+        launch_id=uuid.uuid4().hex,
+        launch=history.for_keeping(prepared.launch),
+        image=runtime if isinstance(runtime, str) else None,
+        venv=runtime if isinstance(runtime, Path) else None,
+        folder=working_folder(),
+        unplaced=history.for_keeping(cluster.unplaced) if cluster else None,
+        given={entry.name: entry.value for entry in cluster.request.entries} if cluster else {},
+    )
+
+
+def _announce_change(old: servers.Server, known: History, new: Prepared, say: Say) -> StoredLaunch | None:
+    """Say how the new launch differs from a server that works, and return what could take its place again."""
+    if not (old.running and old.state) or old.state.status in ("failed", "stopping", "stopped"):
+        return None
+    if running := known.with_id(old.state.launch_id):
+        lines = differences(running.launch, running.runtime, new.launch, new.runtime)
+    else:
+        lines = differences_from_record(old.record, new.launch) if old.record else []
+    if lines:
+        say("\n  ".join([f"This changes {old.name}:", *lines]))
+    if running:
+        return next(iter(known.good), None)
+    message = f"the launcher has no copy of how {old.name} was started, so it cannot undo this change"
+    say(str(warning("no-way-back", message, "If the new boot fails, start it as you did before.")))
+    return None
 
 
 def _check_mode(launch: Launch, want_native: bool) -> None:
@@ -110,15 +219,28 @@ def _check(
 
     Returns whether a container will be used, and what was found on the nodes of a cluster.
     """
-    checks.check_model_folder(launch)
+    _check_files(launch)
     if len(launch.nodes) > 1:
         if request is None:
             raise ValueError("a start on several nodes needs the request that its launch was planned from")
         return True, cluster_steps.check_first(request, launch, say, warn)
     in_container = not want_native and fetch.may_use_container(launch, say)
-    needs, old = checks.needs_of(launch, container=in_container), servers.look_up(launch.name)
-    checks.check_host(launch, checks.beside(old, needs) if old.running else needs, warn)
+    _check_beside_earlier(launch, in_container, warn)
     return in_container, None
+
+
+def _check_files(launch: Launch) -> None:
+    checks.check_model_folder(launch)
+    checkpoint.check_local_model(launch)
+    checks.check_can_be_passed(launch)
+    checks.check_address(launch)
+    checks.check_state_folder(launch.name)
+
+
+def _check_beside_earlier(launch: Launch, in_container: bool, warn: Say) -> None:
+    needs, old = checks.needs_of(launch, container=in_container), servers.look_up(launch.name)
+    holds = old.running or launch.name in native_processes.by_recipe()
+    checks.check_host(launch, checks.beside(old, needs) if holds else needs, warn)
 
 
 def _fetch(
@@ -170,8 +292,8 @@ def _check_again(prepared: Prepared, warn: Say) -> None:
         checks.check_host(prepared.launch, needs, warn)
 
 
-def _start_ranks(prepared: Prepared, sites: list[compose.Site], say: Say) -> Started:
-    started = Started(state_root() / prepared.launch.name, uuid.uuid4().hex, fresh=True)
+def _start_ranks(prepared: Prepared, sites: list[compose.Site], launch_id: str, say: Say) -> Started:
+    started = Started(state_root() / prepared.launch.name, launch_id, fresh=True)
     start_head = partial(_start_head, prepared, sites, started)
     if prepared.cluster:
         cluster_steps.start_ranks(prepared.cluster, sites, started.launch_id, start_head, say)

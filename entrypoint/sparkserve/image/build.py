@@ -88,6 +88,8 @@ def _build(context: Path, stage: str, tag: str, options: BuildOptions, *argument
     with docker.start(*command, str(context), stdin=subprocess.DEVNULL, stdout=sys.stderr.fileno()) as build:
         if build.wait():
             fix = "The lines above say why. Docker needs its buildx plugin and about 25 GB free."
+            if stage == "spark-system" and options.apt_snapshot != "none":
+                fix += " If apt failed, Ubuntu's snapshot service may be down: put APT_SNAPSHOT=none in .env."
             raise refuse("build-failed", f"the stage {stage} of the Dockerfile did not build", fix)
 
 
@@ -203,9 +205,9 @@ def build_image(options: BuildOptions) -> str:
     return tag
 
 
-def ensure_image(target: str, base: str | None = None) -> str:
+def ensure_image(target: str, base: str | None = None, apt_snapshot: str | None = None) -> str:
     """The tag of the image to run: the one chosen with `sparkserve image use`, or else the project's own."""
-    options = BuildOptions(target, base)
+    options = BuildOptions(target, base, apt_snapshot=apt_snapshot)
     if chosen := tags.chosen(options.repository):
         say(f"Using {chosen}, as chosen. `sparkserve image build {target}` returns to the project's own.")
         return chosen

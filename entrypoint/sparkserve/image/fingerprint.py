@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from sparkserve.base.files import read_text
 from sparkserve.base.paths import PACKAGE, project_root
 
 STEPS = "entrypoint/sparkserve/image/steps/"
@@ -61,7 +62,7 @@ def _words(text: bytes) -> bytes:
 
 def lock_digest(lock: Path) -> str:
     """Hash what the lock pins. Comments, spacing and line ends do not count."""
-    return hashlib.sha256(_words(lock.read_bytes())).hexdigest()
+    return hashlib.sha256(_words(read_text(lock, limit=2**23).encode())).hexdigest()
 
 
 def _contents(files: Mapping[str, Path], names: Iterable[str]) -> Iterable[str | bytes]:

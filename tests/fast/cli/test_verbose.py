@@ -38,5 +38,5 @@ def test_secrets_are_hidden_in_words_and_in_scripts(monkeypatch, capsys):
         show_command(["docker", *words], "echo from-the-shell")
     assert capsys.readouterr().err == (
         "+ docker '--env=API_KEY=<redacted>' 'MY_TOKEN=<redacted>' PORT=1 '<redacted>' "
-        "https://me:<redacted>@localhost/\n    echo <redacted>\n"
+        "https://<redacted>@localhost/\n    echo <redacted>\n"
     )

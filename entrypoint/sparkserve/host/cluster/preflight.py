@@ -10,7 +10,7 @@ from math import prod
 from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.base.paths import state_root
 from sparkserve.host import servers
-from sparkserve.host.checks import beside, needs_of
+from sparkserve.host.checks import beside, needs_of, with_port_owner
 from sparkserve.host.cluster import account, links
 from sparkserve.host.cluster.links import Links
 from sparkserve.host.cluster.ranks import list_containers
@@ -103,7 +103,7 @@ def check_node(request: Request, launch: Launch, image: StoredImage | None, plan
     else:
         # An earlier start's rank holds the memory until it is replaced.
         needs = replace(needs, port=None, memory_share=None if has_old_rank else needs.memory_share)
-    findings += map(node.label, judge(facts, needs))
+    findings += map(node.label, with_port_owner(judge(facts, needs), launch))
     return CheckedNode(node, site, found, theirs is not None, has_old_rank, remotes, tuple(findings))
 
 

@@ -22,15 +22,15 @@ from sparkserve.host.cluster.ssh import on_all
 from sparkserve.host.cluster.sync.copy import Delivery, deliver
 from sparkserve.host.cluster.sync.files import file_sets_for, flag_file_copies
 from sparkserve.host.cluster.sync.image import StoredImage
+from sparkserve.host.engine_image import build_options
 from sparkserve.host.waiting import SUPERVISOR_PATIENCE
 from sparkserve.image import tags
-from sparkserve.image.build import BuildOptions, find_image
+from sparkserve.image.build import find_image
 from sparkserve.plan.launch import Launch, NodePlan, Plan
 from sparkserve.plan.placement import uses_rdma
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
 from sparkserve.protocol.spec import NodeSpec
-from sparkserve.settings.resolve import base_image
 
 _RDMA_SERVICE = {"devices": ["/dev/infiniband:/dev/infiniband"]}
 _LAYOUTS = {
@@ -184,7 +184,7 @@ def _built_image(launch: Launch) -> StoredImage | None:
     if launch.recipe.needs_container or compose.why_no_container():
         return None
     target = "spark" if launch.recipe.device == "gpu" else "demo"
-    options = BuildOptions(target, base_image(launch.settings, target))
+    options = build_options(launch.settings, target)
     tag = tags.chosen(options.repository) or find_image(options)
     return StoredImage.here(tag) if tag else None
 

@@ -12,6 +12,8 @@ class System:
     os: str | None
     dgx_name: str | None
     dgx_version: str | None
+    kho_off: bool = False
+    """Whether the kernel was booted with `kho=off`."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Gpu:
 
     @property
     def is_gb10(self) -> bool:
-        return "GB10" in self.name.split()
+        # Some units call themselves JMJWOA-Generic-GPU.
+        return "GB10" in self.name.split() or (self.capability == "12.1" and self.memory_total is None)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ system() {
     # Only these keys: the file also holds the serial number.
     grep -E '^DGX_(NAME|SWBUILD_VERSION|OTA_VERSION)=' /etc/dgx-release
     if [ -e /proc/driver/nvidia/version ]; then echo "nvidia_module=yes"; fi
+    if grep -qw kho=off /proc/cmdline; then echo "kho_off=yes"; fi
     section meminfo
     cat /proc/meminfo
     section processes

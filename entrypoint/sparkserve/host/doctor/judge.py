@@ -20,6 +20,8 @@ STUCK_BELOW_MEGAHERTZ = 1400
 _MIN_SPARK_MEMORY = 118 * GIB
 _ENGINE_OVERHEAD = 3 * GIB
 """An allowance for vLLM's own processes, which are already up when it measures the available memory."""
+_CLUSTER_OVERHEAD = 9 * GIB
+"""The most that owners of pairs report. It goes into the share that is proposed, and refuses nothing."""
 _NOTABLE_MEMORY = 2 * GIB
 _NOTABLE_PAGE_CACHE = 16 * GIB
 _LOW_DISK = 10 * GIB
@@ -143,7 +145,8 @@ def _memory(facts: HostFacts, memory: Memory, needs: Needs) -> Iterator[Finding]
     stop = "Stop what holds memory (`sparkserve stop`, `docker ps`)"
     fix = f"{stop}."
     if needs.gpu and needs.memory_share:
-        share = int(max(available - _ENGINE_OVERHEAD, 0) / total * 100) / 100
+        overhead = _CLUSTER_OVERHEAD if needs.rdma else _ENGINE_OVERHEAD
+        share = int(max(available - overhead, 0) / total * 100) / 100
         if share * total > (needs.memory or 0):
             fix = f"{stop}, or lower the share: GPU_MEMORY_UTILIZATION={share}."
     if wanted > total:
@@ -194,12 +197,11 @@ def _unified_memory(facts: HostFacts, memory: Memory, needs: Needs) -> Iterator[
 
 
 def _kernel(facts: HostFacts, memory: Memory, needs: Needs) -> Iterator[Finding]:
-    if memory.cma_free is None or memory.cma_total is None:
-        affected, sign = facts.system.kernel == _RDMA_BREAKING_KERNEL, "is known for a fault that"
-    else:
-        affected, sign = memory.cma_free > memory.cma_total, "shows CmaFree above CmaTotal, a fault that"
-    if affected:
-        yield (error if needs.rdma and memory.cma_free else warning)(
+    shown = memory.cma_total is not None and (memory.cma_free or 0) > memory.cma_total
+    # CmaFree shrinks with use, so a kernel that has the fault may not show it.
+    if shown or (facts.system.kernel == _RDMA_BREAKING_KERNEL and not facts.system.kho_off):
+        sign = "shows CmaFree above CmaTotal, a fault that" if shown else "is known for a fault that"
+        yield (error if needs.rdma and shown else warning)(
             "kernel-breaks-rdma",
             f"Kernel {facts.system.kernel} {sign} breaks RDMA registration (ibv_reg_mr) and strands memory",
             "Add kho=off to the kernel's command line, or boot a 6.17 kernel.",
@@ -257,7 +259,9 @@ def _overlap(listening: str, wanted: str) -> bool:
 def _folders(facts: HostFacts, needs: Needs) -> Iterator[Finding]:
     for position, folder in enumerate(facts.folders):
         to_write = (needs.disk or 0) if position == 0 else 0
-        chown = f'Run `sudo chown -R "$(id -u):$(id -g)" {_quoted(folder.path)}`'
+        # A root container's login also closes the folder above the Hub's cache.
+        whole = folder.path.removesuffix("/hub") if folder.path.endswith("/huggingface/hub") else folder.path
+        chown = f'Run `sudo chown -R "$(id -u):$(id -g)" {_quoted(whole)}`'
         if not folder.writable:
             yield (error if to_write else warning)(
                 "cache-not-writable",

@@ -102,6 +102,7 @@ def _system(settings: Mapping[str, str]) -> System:
         os=settings.get("PRETTY_NAME"),
         dgx_name=settings.get("DGX_NAME"),
         dgx_version=settings.get("DGX_OTA_VERSION") or settings.get("DGX_SWBUILD_VERSION"),
+        kho_off="kho_off" in settings,
     )
 
 
