@@ -56,7 +56,9 @@ class Cli:
         self.state = self.folder / "state"
         self.env_file = self.folder / ".env"
         self.env_file.touch()
-        self.env = clean_environment(**{"SPARKSERVE_STATE": self.state, "DEMO_BASE_IMAGE": BASE_IMAGE, **env})
+        self.home = self.folder / "config"
+        folders = {"SPARKSERVE_STATE": self.state, "SPARKSERVE_CONFIG": self.home}
+        self.env = clean_environment(**{**folders, "DEMO_BASE_IMAGE": BASE_IMAGE, **env})
 
     def argv(self, name, *words):
         config = [f"--config={self.env_file}"] if name in ("run", "check", "download") else []

@@ -29,6 +29,28 @@ def state_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sparkserve-state"
 
 
+def is_installed() -> bool:
+    """Whether this is an installed wheel, and not a checkout."""
+    return project_root().is_relative_to(PACKAGE)
+
+
 def working_folder() -> Path:
-    """Where `.env` and the user's own `recipes/` are: the checkout, or the current folder once installed."""
-    return Path.cwd() if project_root().is_relative_to(PACKAGE) else project_root()
+    """The first place for `.env` and `recipes/`: the checkout, or the current folder once installed."""
+    return Path.cwd() if is_installed() else project_root()
+
+
+def home_folder(working: Path | None = None) -> Path:
+    """Where the user's recipes, mods, sources and settings are kept, whatever the current folder is.
+
+    A checkout is its own home, so that plain Compose sees them too.
+    """
+    if chosen := os.environ.get("SPARKSERVE_CONFIG"):
+        return Path(chosen).expanduser().absolute()
+    if is_installed():
+        return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "sparkserve"
+    return working or project_root()
+
+
+def env_file_in(working: Path) -> Path:
+    """The `.env` in force: that of the working folder if it has one, or else that of the home."""
+    return (working if os.path.lexists(working / ".env") else home_folder(working)) / ".env"

@@ -19,6 +19,7 @@ COMMANDS = {
     "run": "check a recipe, fetch what is missing, start it and wait for an answer",
     "list": "show the catalogue of recipes",
     "check": "validate recipes without starting them",
+    "set": "keep a setting's value for one recipe alone",
     "convert": "write an eugr or sparkrun recipe in our format",
     "restart": "boot a recipe's last good launch again, or the one before it",
     "status": "show what runs",

@@ -10,15 +10,19 @@ from sparkserve.base.entries import NAME, Entry, Source
 from sparkserve.plan.request import Request, host_environment, read_request
 
 
-def add_settings_options(parser: argparse.ArgumentParser) -> None:
+def add_config_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="ENV_FILE", help="read this file in place of .env")
+
+
+def add_settings_options(parser: argparse.ArgumentParser) -> None:
+    add_config_option(parser)
     parser.add_argument(
         "-e",
         "--env",
         dest="overrides",
         action="append",
         default=[],
-        type=_entry,
+        type=parse_entry,
         metavar="NAME=VALUE",
         help="a setting or an engine variable, stronger than .env; NAME alone takes the shell's value",
     )
@@ -44,7 +48,7 @@ def request_from(args: argparse.Namespace, reference: str | None, passthrough: S
     return replace(request, look_at_paths=True)
 
 
-def _entry(text: str) -> Entry:
+def parse_entry(text: str) -> Entry:
     name, equals, value = text.partition("=")
     if not NAME.fullmatch(name):
         raise argparse.ArgumentTypeError("write NAME=VALUE, with letters, digits and _ in the name")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sparkserve.base.entries import shown
 from sparkserve.base.findings import has_errors
-from sparkserve.base.paths import working_folder
+from sparkserve.base.paths import env_file_in, working_folder
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.run_options import configure as configure
 from sparkserve.cli.run_options import parse as parse
@@ -92,7 +92,7 @@ def _discover(args: argparse.Namespace) -> None:
         return
     from sparkserve.cli.discover import discover
 
-    discover(args.config or working_folder() / ".env")
+    discover(args.config or env_file_in(working_folder()))
 
 
 def _show_env(args: argparse.Namespace) -> int:
@@ -101,7 +101,7 @@ def _show_env(args: argparse.Namespace) -> int:
         line = f"{entry.name}={shown(entry.name, entry.value)}"
         print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
     if not entries:
-        say(f"{args.config or working_folder() / '.env'} sets nothing.")
+        say(f"{args.config or env_file_in(working_folder())} sets nothing.")
     if args.recipe is None:  # otherwise the plan reports them
         print_findings(findings)
     return int(args.recipe is None and has_errors(findings))

@@ -11,6 +11,7 @@ from sparkserve.base.paths import working_folder
 from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.plan.image_choice import ImageKnowledge
 from sparkserve.recipes.catalogue import STARTER, LoadedRecipe, find_recipe, load_recipe, recipe_name
+from sparkserve.recipes.kept import read_kept
 from sparkserve.settings.resolve import read_entries as read_entries
 from sparkserve.settings.resolve import resolve_settings
 from sparkserve.settings.rules import ARCH, ARCH_VARIABLE
@@ -22,7 +23,7 @@ class Request:
     loaded: LoadedRecipe | None
     """None when the recipe could not be read; `findings` then says why."""
     entries: Sequence[Entry] = ()
-    """From `.env` and then the command line. A later one wins."""
+    """From `.env`, then those kept for this recipe, then the command line. A later one wins."""
     inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
     passthrough: Sequence[str] = field(default=(), repr=False)
     """The words after `--`."""
@@ -62,13 +63,14 @@ def read_request(
     """Read `.env` and the recipe. With no `reference`, the `RECIPE` setting names it, or else the starter."""
     folder = folder or working_folder()
     entries, findings = read_entries(folder, env_file)
-    entries += overrides
     if reference is None:
-        reference = resolve_settings(entries, inherited).settings.RECIPE or STARTER
+        reference = resolve_settings([*entries, *overrides], inherited).settings.RECIPE or STARTER
     try:
         loaded = load_recipe(find_recipe(reference, folder))
     except Refusal as refusal:
         loaded = None
         findings += refusal.findings
     name = loaded.name if loaded else recipe_name(reference)
-    return Request(name, loaded, entries, inherited, passthrough, folder, findings)
+    kept, of_kept = read_kept(name, folder)
+    entries += [*kept, *overrides]
+    return Request(name, loaded, entries, inherited, passthrough, folder, [*findings, *of_kept])

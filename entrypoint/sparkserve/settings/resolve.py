@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparkserve.base.entries import Entry
 from sparkserve.base.findings import Finding, Refusal
+from sparkserve.base.paths import env_file_in
 from sparkserve.settings.envfile import read_env_file
 from sparkserve.settings.eugr import is_forwarded, read_eugr_keys
 from sparkserve.settings.general import FLAG_SETTINGS, Settings, read_settings, setting_fields
@@ -78,12 +79,12 @@ def base_image(settings: Settings, target: str) -> str | None:
 
 
 def read_entries(folder: Path, env_file: Path | None = None) -> tuple[list[Entry], list[Finding]]:
-    """The entries of `env_file`, which must exist, or else of `folder/.env`, which need not."""
+    """The entries of `env_file`, which must exist, or else of the `.env` in force in `folder`, if any."""
     try:
         if env_file is not None:
             return read_env_file(env_file)
-        if os.path.lexists(folder / ".env"):
-            return read_env_file(folder / ".env", ".env")
+        if os.path.lexists(path := env_file_in(folder)):
+            return read_env_file(path, ".env" if path.parent == folder else None)
     except Refusal as refusal:
         return [], list(refusal.findings)
     return [], []
