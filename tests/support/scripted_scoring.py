@@ -1,7 +1,6 @@
-"""A server whose right scores are known: for tool-eval-bench's scenarios, and for the likelihood of a text."""
+"""A server whose right scores are known: for tool-eval-bench's scenarios, and for a text's likelihood."""
 
 import json
-import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -27,9 +26,9 @@ def _chat(body):
     return {"content": "I have nothing to say."}, "stop"
 
 
-def _completion(body, logprob):
-    """A word is a token, and each has the same logprob. Above -1 it is the top token, and otherwise 0 is."""
-    tokens = [zlib.crc32(word.encode()) for word in body["prompt"].split()]
+def completion(body, logprob):
+    """A character is a token, each with this logprob. Above -1 it is the top token, and otherwise 0 is."""
+    tokens = list(map(ord, body["prompt"]))
     places = [{token: {"logprob": logprob}, 0: {"logprob": -1.0}} for token in tokens]
     return {"choices": [{"prompt_token_ids": tokens, "prompt_logprobs": [None, *places[1:]]}]}
 
@@ -52,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/v1/completions":
-            self._send(_completion(body, self.server.logprob))
+            self._send(completion(body, self.server.logprob))
         elif self.path == "/v1/chat/completions":
             (message, reason), stream = _chat(body), body.get("stream")
             choice = {"delta" if stream else "message": {"role": "assistant", **message}}

@@ -1,4 +1,4 @@
-"""Two waits that a plain benchmark hides: an answer beside a long prompt, and a conversation's second turn."""
+"""Waits that a plain benchmark hides: an answer beside a long prompt, and a conversation's second turn."""
 
 import asyncio
 from collections import defaultdict

@@ -47,7 +47,7 @@ def test_likelihood_is_saved_with_its_stack_and_compared(run):
     for name, logprob in (("a", -0.5), ("again", -0.5), ("b", -2.0)):
         with scoring_server(logprob) as server:
             printed = run("--url", server.url, "--suite", "logprobs", "--save", name, "--note", name)
-    tokens = sum(len(text.text.split()) - 1 for text in fixed_texts())
+    tokens = sum(len(text.text) - 1 for text in fixed_texts())
     assert f"| all text | {tokens:,} | 2.0000 | 7.39 | 0.0% |" in printed
     assert "<details>" in printed and "`scripted`" in printed
 

@@ -99,7 +99,7 @@ def _agreement(pairs: Sequence[tuple[Passage, Passage]]) -> Agreement:
 
 
 def _score_change(suite: str, cases: Sequence[tuple[Graded, Graded]]) -> Change | None:
-    """Pair each run of a case with the other side's. Between like servers such a difference is zero on average."""
+    """Pair each run of a case with the other side's. Like servers differ by nothing on average."""
     runs = [list(zip(a.scores, b.scores, strict=False)) for a, b in cases]
     if not (pairs := [pair for case in runs for pair in case]):
         return None

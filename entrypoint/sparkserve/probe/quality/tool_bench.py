@@ -97,7 +97,7 @@ def _options(client: Client, scenarios: Sequence[str], max_tokens: int | None) -
         *("--format=openai", "--no-probe-engine", "--no-warmup", "--parallel=1", "--max-turns=12"),
         *("--seed=42", "--temperature=0", "--json", "--json-file=result.json", "--output-dir=."),
         *([f"--backend-kwargs={json.dumps(fields)}"] if fields else []),
-        *(SETS[scenarios[0]] if scenarios[0] in SETS else ["--hardmode", "--scenarios", *scenarios]),
+        *SETS.get(scenarios[0], ["--hardmode", "--scenarios", *scenarios]),
     ]
 
 
