@@ -7,6 +7,7 @@ import pytest
 from scripts import error_codes
 from sparkserve.cli.main import COMMANDS
 from sparkserve.plan.planner import GENERAL_SETTINGS
+from sparkserve.settings.envfile import PLACEHOLDERS
 from sparkserve.settings.general import FLAG_SETTINGS
 from tests.support import planning
 from tests.support.serving import ROOT
@@ -29,6 +30,8 @@ def test_every_setting_is_in_a_table():
 def test_every_line_of_the_example_file_is_a_setting_that_plans(tmp_path):
     text = re.sub(r"(?m)^# (?=[A-Z_]+=)", "", (ROOT / ".env.example").read_text())
     assert set(re.findall(r"(?m)^(\w+)=", text)) <= SETTINGS
+    for placeholder in PLACEHOLDERS:
+        text = text.replace(placeholder, "my-own-secret")
     assert planning.plan(tmp_path, None, env=text, solo=True).accepted().name == "deepseek-v4-flash-exl3-k2"
 
 

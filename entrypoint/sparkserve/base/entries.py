@@ -15,7 +15,8 @@ _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$", re.IGNORECASE
 )
 _SECRET_WORD = re.compile(
-    r"(?i)(TOKEN|APIKEYS?|SECRETS?|PASS(WORD|WD|PHRASE)S?|CREDENTIALS?|(^|_)(KEYS?|PASS|AUTH)|_PWD?|_PAT)\d*(_|$)"
+    r"(?i)(TOKEN|APIKEYS?|SECRETS?|PASS(WORD|WD|PHRASE)S?|CREDENTIALS?"
+    r"|(^|_)(KEYS?|PASS|AUTH)|_PWD?|_PAT)\d*(_|$)"
 )
 _PLACE = re.compile(r"(?i)_(PATH|FILE|DIR|SOCK)$")
 # All of a URL before its last @. A token may stand as the user, and a password may hold @ or /.

@@ -22,9 +22,7 @@ _RENAMED_FLAGS = {
     "--num-speculative-tokens": "--speculative-config.num_speculative_tokens VALUE",
     "--ngram-prompt-lookup-max": "--speculative-config.prompt_lookup_max VALUE",
     "--cuda-graph-sizes": "--cudagraph-capture-sizes VALUE",
-    "--disable-log-requests": "--no-enable-log-requests",
     "--disable-mm-preprocessor-cache": "--mm-processor-cache-gb 0",
-    "--disable-prefix-caching": "--no-enable-prefix-caching",
     "--disable-radix-cache": "--no-enable-prefix-caching",
     "--disable-cuda-graph": "--enforce-eager",
     "--context-length": "--max-model-len VALUE",
@@ -75,11 +73,11 @@ _KERNEL_VARIABLE = re.compile(
 _NO_FP4 = "Remove the flag: vLLM reads the format from the checkpoint. NVFP4's name is modelopt_fp4."
 _VALUES = {("--quantization", "fp4"): _NO_FP4, ("--quantization", "nvfp4"): _NO_FP4}
 _FORK_VALUE = re.compile(r"(?i)b12x_\w+|kvarn\w*|instanttensor_\w+")
-_OTHER_VENDOR = re.compile(r"(?i)rocm|xpu|aiter|amx|rdna|flydsl|tpu")
+_OTHER_VENDOR = re.compile(r"(?i)rocm|xpu|aiter|amx|rdna|flydsl|tpu|cpu_|zen_")
 
 
 def near_typo(word: str, known: Iterable[str]) -> str | None:
-    """The known name that differs by a letter or two, by its ending or by one missing word, and in no digit."""
+    """The known name that differs by a letter or two, its ending or a missing word, and in no digit."""
     word = word[:200]
     alike = [name for name in known if abs(len(name) - len(word)) <= 8]
     return next((name for name in get_close_matches(word, alike, 3, 0.75) if _is_slip(word, name)), None)

@@ -51,7 +51,7 @@ def render(value: Any, context: Mapping[str, Any], where: str) -> Any:
 
     try:
         return _evaluate(value, context)
-    except Exception as problem:  # an expression is a program, and may raise anything
+    except Exception as problem:  # noqa: BLE001 - an expression is a program, and may raise anything
         name = str(problem).split("'")[1] if str(problem).endswith("' is undefined") else None
         guess = name and nearest(name, context)
         raise refuse(

@@ -116,7 +116,7 @@ def _malformed(source: str, origin: str) -> Finding:
         "bad-env-line",
         f"{origin} is not a valid {name}=value line: a part is missing, or its quotes do not pair up",
         working
-        or f"Write {name}=value, or {name}='value' when the value holds quotes, # or $. Start a comment with #.",
+        or f"Write {name}=value, or {name}='value' if it holds quotes, # or $. Start a comment with #.",
     )
 
 

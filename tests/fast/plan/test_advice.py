@@ -72,7 +72,7 @@ VALUES = {
     "--override-pooler-config": '{"use_activation":true}',
     "--guided-decoding-backend": "xgrammar",
     "--speculative-model": "a/draft",
-    "--mem-fraction-static": "0.8",
+    "--mem-fraction-static": "0.7",
     "VLLM_ATTENTION_BACKEND": "FLASHINFER",
     "VLLM_NVFP4_GEMM_BACKEND": "flashinfer-cutlass",
     "VLLM_ALL2ALL_BACKEND": "allgather_reducescatter",
