@@ -54,3 +54,13 @@ def home_folder(working: Path | None = None) -> Path:
 def env_file_in(working: Path) -> Path:
     """The `.env` in force: that of the working folder if it has one, or else that of the home."""
     return (working if os.path.lexists(working / ".env") else home_folder(working)) / ".env"
+
+
+def shipped(name: str) -> str:
+    """How a message names one of the project's own files, so that the user can open it."""
+    return str(project_root() / name) if is_installed() else name
+
+
+def run_command() -> str:
+    """What the user types to start a recipe."""
+    return "sparkserve run" if is_installed() else "./run-recipe.sh"

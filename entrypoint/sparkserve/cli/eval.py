@@ -47,7 +47,6 @@ def _depths(text: str) -> tuple[int, ...]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "`sparkserve eval compare A.json B.json` compares two saved results."
-    parser.add_argument("named", nargs="?", metavar="RECIPE", help="which of several running recipes")
     add_server_options(parser)
     add = parser.add_argument_group("what to measure").add_argument
     add(
@@ -100,11 +99,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         parser.add_argument("b", type=Path, metavar="B.json", help="the results to judge against A")
         parser.add_argument("--json", action="store_true", help="print JSON, not Markdown tables")
         return parser.parse_args(argv[1:], argparse.Namespace(compare=True))
-    args = parser.parse_args(argv, argparse.Namespace(compare=False))
-    if args.named and (args.url or args.recipe):
-        parser.error("give only one of RECIPE, --recipe and --url")
-    args.recipe = args.named or args.recipe
-    return args
+    return parser.parse_args(argv, argparse.Namespace(compare=False))
 
 
 def _compare(args: argparse.Namespace) -> int:

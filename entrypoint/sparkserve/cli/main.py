@@ -10,49 +10,103 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from sparkserve import __version__
-from sparkserve.base.findings import Finding, Refusal, error, os_error
+from sparkserve.base.findings import Finding, Refusal, error, nearest, os_error
 from sparkserve.cli.output import print_findings, print_json, say
 
-COMMANDS = {
-    "run": "check a recipe, fetch what is missing, start it and wait for an answer",
-    "list": "show the catalogue of recipes",
-    "check": "validate recipes without starting them",
-    "set": "keep a setting's value for one recipe alone",
-    "convert": "write an eugr or sparkrun recipe in our format",
-    "restart": "boot a recipe's last good launch again, or the one before it",
-    "status": "show what runs",
-    "logs": "show or explain a server's log",
-    "stop": "stop a recipe, or all of them",
-    "doctor": "check this host",
-    "download": "fetch and verify a recipe's weights",
-    "lock": "update, check, fetch or freeze the wheel lock",
-    "image": "build, verify, export or import the image",
-    "selftest": "boot a few random layers of a recipe's model on this GPU, before the download",
-    "smoke": "check that a server answers correctly",
-    "bench": "measure how fast a server is",
-    "eval": "measure how good a model's answers are, and compare two",
-    "report": "run doctor, smoke and bench, and write one report",
-    "entrypoint": "validate the environment, then supervise vLLM (what the container runs)",
+GROUPS = {
+    "Serve": {
+        "run": "check a recipe, fetch what is missing, start it and wait for an answer",
+        "status": "show what runs",
+        "logs": "show or explain a server's log",
+        "restart": "boot a recipe's last good launch again, or the one before it",
+        "stop": "stop a recipe, or all of them",
+    },
+    "Choose and change a recipe": {
+        "list": "show the catalogue of recipes",
+        "check": "validate recipes without starting them",
+        "set": "keep a setting's value for one recipe alone",
+        "convert": "write an eugr or sparkrun recipe in our format",
+    },
+    "Measure": {
+        "smoke": "check that a server answers correctly",
+        "bench": "measure how fast a server is",
+        "eval": "measure how good a model's answers are, and compare two",
+        "report": "run doctor, smoke and bench, and write one report",
+    },
+    "Look after the machine": {
+        "doctor": "check this host",
+        "selftest": "boot a few random layers of a recipe's model on this GPU, before the download",
+        "download": "fetch and verify a recipe's weights",
+        "image": "build, verify, export or import the image",
+        "lock": "update, check, fetch or freeze the wheel lock",
+    },
+    "Other": {
+        "completion": "print the script that completes commands and recipe names in a shell",
+        "entrypoint": "validate the environment, then supervise vLLM (what the container runs)",
+    },
 }
+COMMANDS = {name: job for group in GROUPS.values() for name, job in group.items()}
 
+_EXAMPLES = """\
+  sparkserve list                          # what can be served
+  sparkserve run qwen3-4b -d               # start it, and return once it answers
+  sparkserve set qwen3-4b PORT=8001        # keep a value for that recipe
+  sparkserve logs --explain                # why did it fail?
+  sparkserve help run                      # one command's options"""
+# What people type who know Docker, Ollama or vLLM.
+_USUAL_WORDS = {
+    **dict.fromkeys(("serve", "start", "up"), "run"),
+    "down": "stop",
+    "ps": "status",
+    "ls": "list",
+    "pull": "download",
+    "config": "set",
+    "upgrade": "lock",
+}
 _VERBOSE = "--verbose"
 _VERBOSE_HELP = f"{_VERBOSE}, with any command, shows each Docker and SSH command, with secrets hidden."
 
 
-def _choose(argv: Sequence[str]) -> str:
+def _answer_without_command(argv: Sequence[str]) -> NoReturn:
+    """Show the help or the version, or say that the first word is no command."""
+    groups = (
+        f"{title}:\n" + "\n".join(f"  {name:<11} {job}" for name, job in group.items())
+        for title, group in GROUPS.items()
+    )
     parser = argparse.ArgumentParser(
         prog="sparkserve",
         usage="sparkserve COMMAND [options]",
-        description="Serve large language models with vLLM on NVIDIA DGX Spark.\n\ncommands:\n"
-        + "\n".join(f"  {name:<11} {job}" for name, job in COMMANDS.items()),
-        epilog=_VERBOSE_HELP,
+        description="\n\n".join(["Serve large language models with vLLM on NVIDIA DGX Spark.", *groups]),
+        epilog=f"examples:\n{_EXAMPLES}\n\n{_VERBOSE_HELP}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"sparkserve {__version__}")
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
-    return str(parser.parse_args(argv[:1]).command)
+    parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
+    if (word := parser.parse_args(argv[:1]).command) is None:
+        parser.exit(2, parser.format_help())
+    parser.error(f"there is no command {word[:80]!r}. {_guess(word)}`sparkserve help` lists them.")
+
+
+def _guess(word: str) -> str:
+    from sparkserve.base.paths import working_folder
+    from sparkserve.recipes.catalogue import catalogue
+
+    if "/" in word or word.endswith((".yaml", ".yml")) or word in catalogue(working_folder()):
+        return f"Did you mean `sparkserve run {word}`? "
+    guess = _USUAL_WORDS.get(word) or nearest(word, COMMANDS)
+    return f"Did you mean {guess}? " if guess else ""
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """Import one command, and return the parser of its options."""
+    parser = argparse.ArgumentParser(
+        prog=f"sparkserve {name}", description=COMMANDS[name], epilog=_VERBOSE_HELP
+    )
+    import_module(f"sparkserve.cli.{name}").configure(parser)
+    return parser
 
 
 def _fail(findings: Sequence[Finding], args: argparse.Namespace) -> int:
@@ -73,6 +127,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _main(words: list[str]) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        from sparkserve.cli.completion import complete
+
+        complete(words)
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     ours = words[: words.index("--")] if "--" in words else words
     if _VERBOSE not in ours:
         return _run(words)
@@ -84,12 +144,9 @@ def _main(words: list[str]) -> int:
 
 
 def _run(argv: Sequence[str], *, verbose: bool = False) -> int:
-    name = _choose(argv)
-    command = import_module(f"sparkserve.cli.{name}")
-    parser = argparse.ArgumentParser(
-        prog=f"sparkserve {name}", description=COMMANDS[name], epilog=_VERBOSE_HELP
-    )
-    command.configure(parser)
+    if not argv or (name := argv[0]) not in COMMANDS:
+        _answer_without_command(argv)
+    parser, command = command_parser(name), import_module(f"sparkserve.cli.{name}")
     # A command that passes arguments on to vLLM brings its own `parse`.
     args = getattr(command, "parse", argparse.ArgumentParser.parse_args)(parser, argv[1:])
     try:

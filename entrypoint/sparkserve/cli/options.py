@@ -9,12 +9,15 @@ from pathlib import Path
 from sparkserve.base.entries import NAME, Entry, Source
 from sparkserve.plan.request import Request, host_environment, read_request
 
+Options = argparse._ActionsContainer
+"""A parser, or one group of its options."""
 
-def add_config_option(parser: argparse.ArgumentParser) -> None:
+
+def add_config_option(parser: Options) -> None:
     parser.add_argument("--config", type=Path, metavar="ENV_FILE", help="read this file in place of .env")
 
 
-def add_settings_options(parser: argparse.ArgumentParser) -> None:
+def add_settings_options(parser: Options) -> None:
     add_config_option(parser)
     parser.add_argument(
         "-e",
@@ -28,7 +31,7 @@ def add_settings_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_setting_option(parser: argparse.ArgumentParser, setting: str, *flags: str, metavar: str) -> None:
+def add_setting_option(parser: Options, setting: str, *flags: str, metavar: str, meaning: str = "") -> None:
     """An option that is short for `-e SETTING=VALUE`."""
     parser.add_argument(
         *flags,
@@ -37,7 +40,7 @@ def add_setting_option(parser: argparse.ArgumentParser, setting: str, *flags: st
         default=[],
         type=lambda value: Entry(setting, value, flags[0], Source.OPTION),
         metavar=metavar,
-        help=f"sets {setting}",
+        help=f"{meaning} [{setting}]" if meaning else f"sets {setting}",
     )
 
 

@@ -91,12 +91,28 @@ def _recall_tokens(text: str) -> int | Literal["full"]:
     return "full" if text.strip() == "full" else whole_number(512, MAX_TOKENS)(text)
 
 
+class _AsRecipe(argparse.Action):
+    """Stores a name given on its own where `--recipe` stores it."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, option: str | None = None
+    ) -> None:
+        args.recipe = value or args.recipe
+
+
 def add_server_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the server", "Its key, if it wants one, is read from API_KEY.")
     where = group.add_mutually_exclusive_group()
+    where.add_argument(
+        "named", nargs="?", action=_AsRecipe, metavar="RECIPE", help="which of several running recipes"
+    )
     where.add_argument("--url", help="any OpenAI-compatible server (default: the running recipe)")
-    where.add_argument("--recipe", help="which of several running recipes")
+    where.add_argument("--recipe", metavar="RECIPE", help="the same as RECIPE")
     group.add_argument("--model", help="the served model's name (default: the first one listed)")
+    add_request_options(group)
+
+
+def add_request_options(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--timeout",
         type=real_number(0.01, 10**6),

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from sparkserve.base.entries import Entry, Source
 from sparkserve.base.findings import Finding, error, nearest, warning
-from sparkserve.cli.options import add_setting_option, add_settings_options, request_from
+from sparkserve.base.paths import shipped
+from sparkserve.cli.options import Options, add_setting_option, add_settings_options, request_from
 from sparkserve.flags.table import locked_table
 from sparkserve.flags.words import matches
 from sparkserve.plan.container_options import ContainerOptions, Published, Volume
@@ -31,87 +32,122 @@ _REFUSED = {
     ),
     "--keep-entrypoint": (
         "the supervisor is the container's entrypoint",
-        "Convert the recipe, and name the image's own command in `image.command` (docs/recipes.md).",
+        "Convert the recipe, and name the image's own command in `image.command` "
+        f"({shipped('docs/recipes.md')}).",
     ),
     "--earlyoom-args": (
         "the supervisor guards the memory itself",
         "Set MEMORY_GUARD_MIB and MEMORY_GUARD_SECONDS.",
     ),
 }
+_EPILOG = """\
+examples:
+  %(prog)s qwen3-4b -d                         # return once the model answers
+  %(prog)s qwen3-4b --dry-run                  # check, and print the command
+  %(prog)s qwen3-4b --max-model-len 64K --port 8001
+  %(prog)s deepseek-v4-flash-2x -n spark1,spark2
+  %(prog)s @SOURCE/RECIPE                      # see `sparkserve help source`
+  %(prog)s qwen3-4b -- --seed 1                # give vLLM a flag
+
+Any other option goes to vLLM. A NAME in brackets is the setting that `sparkserve set` keeps.
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [RECIPE] [options] [-- VLLM_ARGS]"
-    parser.epilog = "Any other option goes to vLLM. docs/moving-from-eugr.md compares these with eugr's."
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = f"{_EPILOG}{shipped('docs/moving-from-eugr.md')} compares the options with eugr's."
     parser.add_argument(
         "recipe", nargs="?", metavar="RECIPE", help="a name or a path (default: RECIPE in .env)"
     )
+    _add_start_options(parser.add_argument_group("the start"))
+    _add_server_options(parser.add_argument_group("the server"))
+    _add_node_options(parser.add_argument_group("several machines"))
+    _add_container_options(parser.add_argument_group("the image and the container"))
+    _add_eugrs_options(parser.add_argument_group("for those who know eugr's launcher or sparkrun"))
+
+
+def _add_start_options(group: Options) -> None:
     _switches(
-        parser,
-        ("--solo", "use this machine alone, whatever CLUSTER_NODES says"),
+        group,
         ("-d --daemon", "return once the model answers"),
         ("--dry-run", "check and print what would run"),
         ("--json", "print the result as JSON"),
         ("--native", "run in a venv made from the lock, without Docker"),
-        ("-l --list", "show the catalogue and stop"),
-        ("--show-env", "print .env, without its secrets; go on if a recipe is named"),
-        ("--discover", "find the other Sparks and offer to write .env; go on if a recipe is named"),
-        ("--setup", "get the image and the weights first, as every start does"),
         ("--build-only", "get the image and stop"),
         ("--download-only", "get the weights and stop"),
         ("--force-build", "pull and build the image again"),
         ("--force-download", "hash all the weights again, and fetch what is damaged"),
     )
-    add_settings_options(parser)
-    for setting, flags, metavar in (
-        ("PORT", "--port", "N"),
-        ("BIND_ADDRESS", "--host", "ADDRESS"),
-        ("TENSOR_PARALLEL_SIZE", "--tp -tp --tensor-parallel", "N"),
-        ("GPU_MEMORY_UTILIZATION", "--gpu-mem --gpu-memory-utilization", "SHARE"),
-        ("MAX_MODEL_LEN", "--max-model-len", "N"),
-        ("CLUSTER_NODES", "-n --nodes", "HEAD,WORKER"),
-        ("MASTER_PORT", "--master-port --head-port", "N"),
-        ("ETH_IF", "--eth-if", "NAME"),
-        ("IB_IF", "--ib-if", "LIST"),
-        ("RECIPE_IMAGE", "-t --container --image", "IMAGE"),
-        ("SKIP_MODS", "--skip-mods", "NAMES|all"),
-        ("CONTAINER_NAME", "--name", "NAME"),
-    ):
-        add_setting_option(parser, setting, *flags.split(), metavar=metavar)
-    add = parser.add_argument
     cpu = Entry("RECIPE_DEVICE", "cpu", "--cpu", Source.OPTION)
-    add("--cpu", dest="overrides", action="append_const", const=cpu, help="sets RECIPE_DEVICE=cpu")
-    add("--nccl-debug", type=str.upper, choices=("VERSION", "WARN", "INFO", "TRACE"), help="sets NCCL_DEBUG")
-    add("-j", dest="jobs", type=_positive, metavar="N", help="the most compile jobs at once")
-    for flags, dest, read, metavar, text in (
-        ("-o --option", "values", _pair, "KEY=VALUE", "replace one of a foreign recipe's `defaults`"),
-        ("--apply-mod", "mods", str, "PATH", "one more run.sh mod, a folder or a zip file"),
-        ("-v --volume", "volumes", Volume.parse, "SRC:DST[:ro]", "mount a folder on every node"),
-        ("-p --publish", "ports", Published.parse, "HOST:CONTAINER", "publish a port, from a bridge network"),
-    ):
-        add(
-            *flags.split(),
-            dest=dest,
-            action="append",
-            default=[],
-            type=_explained(read),
-            metavar=metavar,
-            help=text,
-        )
-    for flag, (key, _) in _LIMITS.items():
-        add(flag, dest=key, type=_positive, metavar="N", help=f"the container's {key}")
-    _switches(
-        parser,
-        ("--no-cache-dirs", "do not keep compiled kernels between starts"),
-        ("--non-privileged", "always so"),
-        ("--earlyoom", "always so: the supervisor guards the memory"),
+    text = "try a small model without a GPU [RECIPE_DEVICE]"
+    group.add_argument("--cpu", dest="overrides", action="append_const", const=cpu, default=[], help=text)
+
+
+def _add_server_options(group: Options) -> None:
+    _settings(
+        group,
+        ("PORT", "--port", "N", "the API's port"),
+        ("BIND_ADDRESS", "--host", "ADDRESS", "the address to listen on"),
+        ("MAX_MODEL_LEN", "--max-model-len", "N", "the context in tokens, such as 64K"),
+        ("GPU_MEMORY_UTILIZATION", "--gpu-mem --gpu-memory-utilization", "SHARE", "vLLM's share of memory"),
     )
-    backend = parser.add_mutually_exclusive_group()
-    backend.add_argument("--ray", action="store_true", help="runs on vLLM's own executor all the same")
-    backend.add_argument("--no-ray", action="store_true", help="always so")
-    add("--keep-entrypoint", action="store_true", help=argparse.SUPPRESS)
-    add("--apply-vllm-pr", help=argparse.SUPPRESS)
-    add("--earlyoom-args", help=argparse.SUPPRESS)
+    add_settings_options(group)
+
+
+def _add_node_options(group: Options) -> None:
+    _switches(
+        group,
+        ("--solo", "use this machine alone, whatever CLUSTER_NODES says"),
+        ("--discover", "find the other Sparks and offer to write .env; go on if a recipe is named"),
+    )
+    _settings(
+        group,
+        ("CLUSTER_NODES", "-n --nodes", "HEAD,WORKER", "the machines, in rank order"),
+        ("TENSOR_PARALLEL_SIZE", "--tp -tp --tensor-parallel", "N", "how many GPUs share each layer"),
+        ("MASTER_PORT", "--master-port --head-port", "N", "the port on which the nodes meet"),
+        ("ETH_IF", "--eth-if", "NAME", "the interface between the nodes"),
+        ("IB_IF", "--ib-if", "LIST", "the RDMA devices"),
+    )
+    levels = ("VERSION", "WARN", "INFO", "TRACE")
+    group.add_argument("--nccl-debug", type=str.upper, choices=levels, help="how much NCCL logs [NCCL_DEBUG]")
+
+
+def _add_container_options(group: Options) -> None:
+    _settings(
+        group,
+        ("RECIPE_IMAGE", "-t --container --image", "IMAGE", "another image; `sparkserve` means ours"),
+        ("SKIP_MODS", "--skip-mods", "NAMES|all", "leave out these run.sh mods"),
+        ("CONTAINER_NAME", "--name", "NAME", "the container's name"),
+    )
+    _repeated(group, "--apply-mod", "mods", str, "PATH", "one more run.sh mod, a folder or a zip file")
+    _repeated(group, "-v --volume", "volumes", Volume.parse, "SRC:DST[:ro]", "mount a folder on every node")
+    text = "publish a port, from a bridge network"
+    _repeated(group, "-p --publish", "ports", Published.parse, "HOST:CONTAINER", text)
+    group.add_argument("-j", dest="jobs", type=_positive, metavar="N", help="the most compile jobs at once")
+    for flag, (key, _) in _LIMITS.items():
+        group.add_argument(flag, dest=key, type=_positive, metavar="N", help=f"the container's {key}")
+    _switches(group, ("--no-cache-dirs", "do not keep compiled kernels between starts"))
+
+
+def _add_eugrs_options(group: Options) -> None:
+    _repeated(group, "-o --option", "values", _pair, "KEY=VALUE", "replace one of such a recipe's `defaults`")
+    _switches(
+        group,
+        ("-l --list", "show the catalogue and stop"),
+        ("--show-env", "print .env, without its secrets; go on if a recipe is named"),
+        ("--setup", "not needed: every start gets the image and the weights"),
+        ("--non-privileged", "not needed: no container is privileged"),
+        ("--earlyoom", "not needed: the supervisor guards the memory"),
+    )
+    _switches(
+        group.add_mutually_exclusive_group(),
+        ("--ray", "not followed: the nodes join through vLLM's own executor"),
+        ("--no-ray", "not needed, for the same reason"),
+    )
+    group.add_argument("--keep-entrypoint", action="store_true", help=argparse.SUPPRESS)
+    group.add_argument("--apply-vllm-pr", help=argparse.SUPPRESS)
+    group.add_argument("--earlyoom-args", help=argparse.SUPPRESS)
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
@@ -214,9 +250,28 @@ def _review(args: argparse.Namespace) -> Iterator[Finding]:
         yield error("eugr-option", message, "Pass both, such as --mem-limit-gb 110 --mem-swap-limit-gb 120.")
 
 
-def _switches(parser: argparse.ArgumentParser, *switches: tuple[str, str]) -> None:
+def _switches(group: Options, *switches: tuple[str, str]) -> None:
     for flags, text in switches:
-        parser.add_argument(*flags.split(), action="store_true", help=text)
+        group.add_argument(*flags.split(), action="store_true", help=text)
+
+
+def _settings(group: Options, *rows: tuple[str, str, str, str]) -> None:
+    for setting, flags, metavar, meaning in rows:
+        add_setting_option(group, setting, *flags.split(), metavar=metavar, meaning=meaning)
+
+
+def _repeated(
+    group: Options, flags: str, dest: str, read: Callable[[str], object], metavar: str, text: str
+) -> None:
+    group.add_argument(
+        *flags.split(),
+        dest=dest,
+        action="append",
+        default=[],
+        type=_explained(read),
+        metavar=metavar,
+        help=text,
+    )
 
 
 def _explained(read: Callable[[str], T]) -> Callable[[str], T]:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from sparkserve.base.entries import clip
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, Refusal, error, nearest, refuse
-from sparkserve.base.paths import project_root
+from sparkserve.base.paths import home_folder, project_root
 from sparkserve.base.yamlfile import Document, KeyPath, load_yaml
 from sparkserve.flags.table import FlagTable, locked_table
 from sparkserve.recipes.as_typed import as_typed
@@ -47,15 +47,17 @@ class LoadedRecipe:
 
 
 def catalogue(folder: Path | None = None) -> dict[str, Path]:
-    """The recipes of `folder/recipes`, over those that sparkserve ships."""
+    """The recipes of `folder/recipes`, over those of the user's home, over those that sparkserve ships."""
     found: dict[str, Path] = {}
-    for root in filter(None, (project_root(), folder)):
+    for root in dict.fromkeys((project_root(), *((home_folder(folder), folder) if folder else ()))):
         found |= {path.stem: path for path in (root / "recipes").glob("*") if path.suffix in _SUFFIXES}
     return dict(sorted(found.items()))
 
 
 def recipe_name(reference: str) -> str:
     """The name that a recipe's container, state folder and logs go by."""
+    if model := named_model(reference):
+        return _as_name(model.name)
     path = Path(reference)
     stem = path.stem if path.suffix in _SUFFIXES else path.name
     return re.sub(r"[^\w.-]+", "-", stem, flags=re.ASCII).strip(".-")[:100] or "recipe"
