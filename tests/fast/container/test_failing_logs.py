@@ -1,8 +1,9 @@
-"""Logs that the explainer once got wrong, and others of their kinds. All are model-written around public reports."""
+"""Failing logs of each kind. All are model-written around public reports."""
 
 import gzip
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,8 @@ EXPECTED = {
     "launcher-prefix": ("library-mismatch", "ImportError: libcudart.so.12"),
     "own-rank-prefix": ("gpu-fault", "illegal instruction"),
 }
+_, *_PARTS = re.split(r"(?m)^== (.+)\n", (INPUTS.parent / "log-shapes.txt").read_text())
+KINDS = dict(zip(_PARTS[::2], _PARTS[1::2], strict=True))
 PREFIXES = [
     "rank 1 | ",
     "[vLLM] ",
@@ -114,37 +117,135 @@ HANDLED = ["", "During handling of the above exception, another exception occurr
     ("code", "phrase", "log"),
     [
         ("exception", "abort in native code: bad_alloc", [STARTED, DEAD, "  what():  bad_alloc"]),
-        ("exception", "was KeyError: 1", [STARTED, *raised("ValueError: no", by=API), *[CORE + "EngineCore encountered a fatal error."], *raised("KeyError: 1")]),
+        (
+            "exception",
+            "was KeyError: 1",
+            [
+                STARTED,
+                *raised("ValueError: no", by=API),
+                CORE + "EngineCore encountered a fatal error.",
+                *raised("KeyError: 1"),
+            ],
+        ),
         ("engine-died", "no error", [STARTED, *raised("ValueError: no", by=API), answer(500), DEAD]),
-        ("exception", "KeyError: 1", [STARTED, CORE + "WorkerProc hit an exception.", *raised("KeyError: 1"), answer(200), DEAD]),
-        ("exception", "Value error, 3 is odd", raised("x.ValidationError: 1 validation error for VllmConfig", "  Value error, 3 is odd [type=value_error, input_value=A]")),
-        ("exception", "was RuntimeError: real", raised("AssertionError", *CAUSED, *FRAMES, "RuntimeError: real")),
-        ("exception", "KeyError: 1 (which led to OSError: 2)", raised("KeyError: 1", *CAUSED, *FRAMES, "OSError: 2")),
+        (
+            "exception",
+            "KeyError: 1",
+            [STARTED, CORE + "WorkerProc hit an exception.", *raised("KeyError: 1"), answer(200), DEAD],
+        ),
+        (
+            "exception",
+            "Value error, 3 is odd",
+            raised(
+                "x.ValidationError: 1 validation error for VllmConfig",
+                "  Value error, 3 is odd [type=value_error, input_value=A]",
+            ),
+        ),
+        (
+            "exception",
+            "was RuntimeError: real",
+            raised("AssertionError", *CAUSED, *FRAMES, "RuntimeError: real"),
+        ),
+        (
+            "exception",
+            "KeyError: 1 (which led to OSError: 2)",
+            raised("KeyError: 1", *CAUSED, *FRAMES, "OSError: 2"),
+        ),
         ("exception", "KeyError: 1", raised("KeyError: 1", *HANDLED, *FRAMES, "RuntimeError: cancelled")),
-        ("exception", "KeyError: 1", ["  + Exception Group Traceback (most recent call last):", "  | ExceptionGroup: 1 error", "    | KeyError: 1"]),
+        (
+            "exception",
+            "KeyError: 1",
+            [
+                "  + Exception Group Traceback (most recent call last):",
+                "  | ExceptionGroup: 1 error",
+                "    | KeyError: 1",
+            ],
+        ),
         ("exception", "was StopIteration", raised("StopIteration")),
-        ("kernel-build-failed", "sm_121a", raised("x.PTXASError: PTXAS error", "ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'")),
-        ("kernel-build-failed", "undefined", raised("RuntimeError: Ninja build failed.", '/a/b.cu(12): error: identifier "x" is undefined')),
-        ("compiler-killed", "memory", raised("RuntimeError: Ninja build failed.", "c++: fatal error: Killed signal terminated program cc1plus")),
-        ("gpu-fault", "illegal memory", ["[rank3]:[E ProcessGroupNCCL.cpp:1] watchdog thread terminated with exception: CUDA error: an illegal memory access was encountered"]),
+        (
+            "kernel-build-failed",
+            "sm_121a",
+            raised(
+                "x.PTXASError: PTXAS error",
+                "ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'",
+            ),
+        ),
+        (
+            "kernel-build-failed",
+            "undefined",
+            raised("RuntimeError: Ninja build failed.", '/a/b.cu(12): error: identifier "x" is undefined'),
+        ),
+        (
+            "compiler-killed",
+            "memory",
+            raised(
+                "RuntimeError: Ninja build failed.",
+                "c++: fatal error: Killed signal terminated program cc1plus",
+            ),
+        ),
+        (
+            "gpu-fault",
+            "illegal memory",
+            ["[rank3]:[E a.cpp:1] terminated with exception: CUDA error: an illegal memory access"],
+        ),
         ("gpu-fault", "not permitted", raised("RuntimeError: Triton Error [CUDA]: operation not permitted")),
-        ("gpu-fault", "CUBLAS_STATUS", raised("RuntimeError: CUDA error: CUBLAS_STATUS_INTERNAL_ERROR when calling `cublasCreate(handle)`")),
+        (
+            "gpu-fault",
+            "CUBLAS_STATUS",
+            raised("RuntimeError: CUDA error: CUBLAS_STATUS_INTERNAL_ERROR when calling `cublasCreate`"),
+        ),
         ("exception", "not permitted", raised("OSError: mlock: operation not permitted")),
-        ("collective-timeout", "ALLREDUCE", ["[rank1]:[E1 a.cpp:6] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)", DEAD]),
-        ("no-kernel-image", "this GPU", raised("RuntimeError: CUDA error: no kernel image is available for execution on the device")),
-        ("cuda-init", "could not start", raised("RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.")),
+        (
+            "collective-timeout",
+            "ALLREDUCE",
+            ["[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(OpType=ALLREDUCE)", DEAD],
+        ),
+        (
+            "no-kernel-image",
+            "this GPU",
+            raised("RuntimeError: CUDA error: no kernel image is available for execution on the device"),
+        ),
+        (
+            "cuda-init",
+            "could not start",
+            raised("RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu."),
+        ),
         ("library-mismatch", "_ZN3c10", raised("ImportError: /a/_C.abi3.so: undefined symbol: _ZN3c10")),
-        ("memory-profiling", "changed", raised("AssertionError: Error in memory profiling. Initial free memory 80 GiB")),
-        ("oom-kill", "earlyoom", ['earlyoom[9]: sending SIGTERM to process 7 uid 1000 "VLLM::EngineCor": badness 900']),
+        (
+            "memory-profiling",
+            "changed",
+            raised("AssertionError: Error in memory profiling. Initial free memory 80 GiB"),
+        ),
+        (
+            "oom-kill",
+            "earlyoom",
+            ['earlyoom[9]: sending SIGTERM to process 7 uid 1000 "VLLM::EngineCor": badness 900'],
+        ),
         ("engine-died", "the boot failed", [CORE + "EngineCore failed to start."]),
         ("log-cut-short", "inside a traceback", raised()),
-        ("exception", "KeyError", ["rank 0 | " + DEAD, "rank 1 | KeyError: 1", "rank 2 | [sparkserve] Phase: starting vLLM"]),
+        (
+            "exception",
+            "KeyError",
+            ["rank 0 | " + DEAD, "rank 1 | KeyError: 1", "rank 2 | [sparkserve] Phase: starting vLLM"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_other_logs_of_each_kind(code, phrase, log):
     (finding,) = explain(log)
     assert finding.code == code
     assert phrase in finding.message
+
+
+@pytest.mark.parametrize(("expected", "log"), KINDS.items(), ids=KINDS)
+def test_the_shapes_of_docker_ray_systemd_and_the_kernel(expected, log):
+    level, code, phrase = expected.split(" ", 2)
+    for prefix in ("", "vllm-1  | "):
+        found = explain(prefix + line for line in log.splitlines())
+        if code == "none":
+            assert found == []
+        else:
+            assert [(each.level, each.code) for each in found] == [(level, code)], found
+            assert phrase in found[0].message
 
 
 @pytest.mark.parametrize(

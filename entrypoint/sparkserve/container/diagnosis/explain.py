@@ -2,12 +2,13 @@
 
 import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from sparkserve.base.findings import Finding, error, warning
-from sparkserve.container.diagnosis.lines import MAX_LINE, Line, parse_line
+from sparkserve.base.findings import Finding, error, has_errors
+from sparkserve.container.diagnosis.course import BANNERS, CLUES, MILESTONES, STARTED, Course
+from sparkserve.container.diagnosis.lines import MAX_LINE, MAX_PROCESSES, Line, parse_line
 from sparkserve.container.diagnosis.signatures import Need, Signature, signatures
 from sparkserve.container.diagnosis.tracebacks import ABORT, HEADER, Raised, Tracebacks
 
@@ -16,30 +17,10 @@ OWN_PREFIX = "[sparkserve] "
 
 _CONTEXT = 6000
 _BLOCK = 1 << 16
-_MAX_PROCESSES = 64
-_STARTED = "Application startup complete"
-_FROM_CACHE = "Directly load "
-_WAITING = "No available shared memory broadcast block found"
-_STALLED_MINUTES = 5
-_FATAL = (
-    *("EngineCore failed to start", "WorkerProc failed to start", "Engine core initialization failed"),
-    *("WorkerProc initialization failed", "EngineCore encountered a", "WorkerProc hit an exception"),
-    *("terminate called after", "Application startup failed", "Engine process failed to start"),
-)
-_CLUES = (
-    "Error",
-    "Exception",
-    "exception",
-    OWN_PREFIX,
-    HEADER,
-    ABORT,
-    _STARTED,
-    _FROM_CACHE,
-    _WAITING,
-    *_FATAL,
-)
+_CLUES = ("Error", "Exception", "exception", OWN_PREFIX, HEADER, ABORT, *CLUES)
+_SIGNS_OF_LIFE = ("POST /", "generation throughput: ")
+_GENERATING = re.compile(r"generation throughput: (?!0\.0 )\d")
 _ANSWER = re.compile(r'"POST /\S*(?:completions|responses|messages|embeddings)\S* HTTP/[\d.]+" ([24])\d\d')
-_IDLE = re.compile(r'HTTP/[\d.]+" |generation throughput: 0\.0|^\W*$')
 _ANSWERS_TO_OUTLIVE = 3
 """A streamed answer's status is logged before the engine sees the request, so one proves little."""
 _OWN_ERROR = re.compile(r"error: (?P<message>.*) \[(?P<code>[a-z0-9-]+)\]$")
@@ -49,9 +30,8 @@ _ECHOES = re.compile(
     r"Engine core initialization failed|WorkerProc initialization failed|EngineDeadError|CancelledError"
     r"|RuntimeError: cancelled|Executor failed|See (?:root cause|stack trace)|ExceptionGroup"
 )
-_KERNEL_LOG = (
-    "Look in `journalctl -k` and `journalctl -u earlyoom` for an out-of-memory kill or a GPU fault (Xid)."
-)
+_AFTERMATH = ("killed", "native-crash")
+"""A process that is going down after an exception often ends in one of these."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +66,8 @@ class Diagnoser:
         self._verdict: list[Finding] = []
         self._context = ""
         self._tracebacks: dict[str, Tracebacks] = {}
-        self._minutes_waited: Counter[str] = Counter()
-        self._serving = self._dying = self._graph_from_cache = False
+        self._course = Course()
+        self._of_earlier_run: Finding | None = None
 
     def feed(self, text: str) -> list[Finding]:
         """Read whole lines, and return the warnings that are new."""
@@ -101,8 +81,8 @@ class Diagnoser:
         clues = [*_CLUES, *(literal for each in likely for literal in each.contains)]
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         starts = {start for clue in clues for start in _line_starts(text, clue)}
-        if starts or self._seen:
-            starts.update(_line_starts(text, "POST /"))
+        if starts or self._seen or self._course.complaint:
+            starts.update(start for sign in _SIGNS_OF_LIFE for start in _line_starts(text, sign))
         position = 0
         for start in [*sorted(starts), len(text)]:
             while position < start and self._wants_next_line():
@@ -113,7 +93,8 @@ class Diagnoser:
         return list(self.warnings.values())[known:]
 
     def _wants_next_line(self) -> bool:
-        return bool(self._minutes_waited) or any(each.wants_next_line for each in self._tracebacks.values())
+        waiting = bool(self._course.minutes_waited)
+        return waiting or any(each.wants_next_line for each in self._tracebacks.values())
 
     def _read_at(self, text: str, start: int, likely: list[Signature]) -> int:
         """Read the line that starts here, and return where the next one does."""
@@ -131,31 +112,49 @@ class Diagnoser:
 
     def _read_progress(self, line: Line) -> bool:
         """Follow whether the server starts, answers, waits or dies. True if the line says no more."""
-        if _WAITING in line.text:
-            if line.process in self._minutes_waited or len(self._minutes_waited) < _MAX_PROCESSES:
-                self._minutes_waited[line.process] += 1
-            return True
-        if not _IDLE.search(line.text):
-            self._minutes_waited.clear()
-        self._graph_from_cache |= _FROM_CACHE in line.text
-        if _STARTED in line.text:
+        course, was_dying = self._course, self._course.dying
+        course.read(line, troubled=bool(self._seen))
+        if course.dying and course.serving and not was_dying:
+            # What a request raised in the API server is not what ends the engine.
+            self._seen = {code: each for code, each in self._seen.items() if not each.in_api_server}
+        if line.has(BANNERS):
+            self._begin_run()
+        elif STARTED in line.text:
             self.forget_errors()
-            self._serving = True
-            return True
-        if answer := _ANSWER.search(line.text):
+            course.serving = True
+        elif line.harmless and line.has(MILESTONES):
+            self._outlive_in_boot(line.process)
+        elif answer := _ANSWER.search(line.text):
             self._outlive(success=answer[1] == "2")
-            return True
-        if not (self._dying or line.harmless) and any(marker in line.text for marker in _FATAL):
-            self._dying = True
-            if self._serving:  # What a request raised in the API server is not what ends the engine.
-                self._seen = {code: each for code, each in self._seen.items() if not each.in_api_server}
-        return False
+        elif _GENERATING.search(line.text):
+            self._outlive(success=False)  # the figure is an average, which may date from before the error
+        else:
+            return False
+        return True
+
+    def _begin_run(self) -> None:
+        """Start afresh, as after a restart by Docker, and remember why the last run ended."""
+        if self._course.booting or self._course.serving or self._course.dying:
+            self._of_earlier_run = next(filter(_is_error, self._account()), self._of_earlier_run)
+        self.forget_errors()
+        self._course = Course(booting=True)
+
+    def _outlive_in_boot(self, process: str) -> None:
+        """Drop the errors of a process that has gone on to the next step of its boot."""
+        if not self._course.dying:
+            self._course.complaint = ""
+            self._seen = {
+                code: each
+                for code, each in self._seen.items()
+                if each.process != process and not each.in_api_server
+            }
 
     def _outlive(self, *, success: bool) -> None:
-        """Drop the errors that this answer to a request shows to be survived."""
-        self._serving = True
-        if self._dying:
+        """Drop the errors that a sign of life shows to be survived. `success` is a request's good answer."""
+        self._course.serving = True
+        if self._course.dying:
             return
+        self._course.complaint = ""
         for code, each in list(self._seen.items()):
             each.answers_since += success
             of_a_request = each.in_api_server or (each.chain and (success or not each.process))
@@ -165,7 +164,7 @@ class Diagnoser:
     def _read_trouble(self, line: Line, context: str, likely: list[Signature]) -> None:
         raised = earlier = None
         if not line.harmless:
-            if line.process not in self._tracebacks and len(self._tracebacks) >= _MAX_PROCESSES:
+            if line.process not in self._tracebacks and len(self._tracebacks) >= MAX_PROCESSES:
                 del self._tracebacks[next(iter(self._tracebacks))]
             tracebacks = self._tracebacks.setdefault(line.process, Tracebacks())
             earlier, raised = tracebacks.last, tracebacks.read(line.text)
@@ -177,13 +176,16 @@ class Diagnoser:
                 if finding.level == "warning":
                     self.warnings.setdefault(finding.code, finding)
                     break
-                if not line.harmless:
+                if not line.harmless and not (self._course.stopping and signature.secondary):
                     if chain and all(each.says_nothing for each in chain):
                         self._seen.pop("exception", None)
-                    cause = Cause(finding, secondary=signature.secondary, transient=signature.transient)
+                    aftermath = finding.code in _AFTERMATH and self._course.dying and first is not None
+                    cause = Cause(
+                        finding, secondary=signature.secondary or aftermath, transient=signature.transient
+                    )
                     self._seen.setdefault(finding.code, _Sighting(cause, line.process))
                 return
-        if raised is None or _ECHOES.search(raised.headline):
+        if raised is None or self._course.stopping or _ECHOES.search(raised.headline):
             return
         if chain:
             chain[1:] = [raised]
@@ -198,7 +200,7 @@ class Diagnoser:
         """
         if line.startswith("Phase: starting vLLM"):
             self.forget_errors()
-            self._verdict, self._serving, self._graph_from_cache = [], False, False
+            self._verdict, self._course, self._of_earlier_run = [], Course(), None
         elif found := _OWN_ERROR.match(line):
             self._verdict = [*self._verdict[-19:], error(found["code"], found["message"], "")]
         elif line.startswith("  fix: ") and self._verdict and not self._verdict[-1].fix:
@@ -208,7 +210,9 @@ class Diagnoser:
         """Drop errors that the engine has outlived."""
         self._seen = {code: each for code, each in list(self._seen.items()) if each.cause.seen_at >= before}
         if before == float("inf"):
-            self._dying, self._tracebacks, self._minutes_waited = False, {}, Counter()
+            course, self._tracebacks = self._course, {}
+            course.dying, course.stopping, course.complaint, course.exit = False, False, "", ""
+            course.minutes_waited.clear()
 
     def cause(self) -> Cause | None:
         """The first known cause, or else the first error of any kind. A bare death comes last."""
@@ -225,7 +229,7 @@ class Diagnoser:
             text = f"{last.text} (raised while handling {first.text})"
         else:
             text = f"{first.text} (which led to {last.text})"
-        if self._graph_from_cache and not self._serving and first.in_compiled_graph:
+        if self._course.graph_from_cache and not self._course.serving and first.in_compiled_graph:
             finding = error(
                 "compile-cache",
                 f"the boot failed in a compiled graph, after loading one from the cache: {text}",
@@ -240,29 +244,27 @@ class Diagnoser:
 
     def findings(self) -> list[Finding]:
         """The warnings, then why the log ends as it does."""
-        cause = self.cause()
-        return [*self.warnings.values(), *(self._verdict or ([cause.finding] if cause else self._ending()))]
+        account, earlier = self._account(), self._of_earlier_run
+        if earlier and not any(map(_is_error, account)):
+            message = f"an earlier run in this log failed: {earlier.message}"
+            account = [
+                replace(earlier, message=message, level="warning" if self._course.serving else "error")
+            ]
+        return [*self.warnings.values(), *account]
 
-    def _ending(self) -> list[Finding]:
-        """What a log without an error still shows."""
-        if self._dying:
-            what = "the engine died" if self._serving else "the boot failed"
-            message = (
-                f"{what}, and this log holds no error from the engine: it was killed, or lines are missing"
-            )
-            return [error("engine-died", message, _KERNEL_LOG)]
-        if minutes := max(self._minutes_waited.values(), default=0):
-            stalled = warning(
-                "worker-stalled",
-                f"the log ends with a worker that has not answered for {minutes} min: it is compiling or stuck",
-                "Look at `top` and the log on every node. A compiler at work needs time. If none runs, look "
-                "for memory pressure; if the last step was autotuning, try --no-enable-flashinfer-autotune.",
-            )
-            return [replace(stalled, level="error") if minutes >= _STALLED_MINUTES else stalled]
-        if any(each.in_frames for each in self._tracebacks.values()):
+    def _account(self) -> list[Finding]:
+        """Why the latest run ends as it does."""
+        if self._verdict:
+            return self._verdict
+        if cause := self.cause():
+            return [cause.finding]
+        course = self._course
+        if not (course.dying or course.stopping) and any(
+            each.in_frames for each in self._tracebacks.values()
+        ):
             message = "the log ends inside a traceback, before the line that names the error"
             return [error("log-cut-short", message, "Save the whole log, and explain that.")]
-        return []
+        return course.ending()
 
     def weight(self) -> int:
         """How much this log's account counts against another rank's."""
@@ -270,6 +272,10 @@ class Diagnoser:
             return 3
         cause = self.cause()
         return 0 if cause is None else 1 if cause.secondary else 2
+
+
+def _is_error(finding: Finding) -> bool:
+    return finding.level == "error"
 
 
 def _line_starts(text: str, clue: str) -> Iterator[int]:
@@ -303,5 +309,5 @@ def explain(lines: Iterable[str]) -> list[Finding]:
     flush()
     ranks = sorted(diagnosers.values(), key=Diagnoser.weight, reverse=True)
     warnings = {code: found for each in diagnosers.values() for code, found in each.warnings.items()}
-    endings = (each.findings()[len(each.warnings) :] for each in ranks)
-    return [*warnings.values(), *next(filter(None, endings), [])]
+    endings = [ending for each in ranks if (ending := each.findings()[len(each.warnings) :])]
+    return [*warnings.values(), *max(endings, key=has_errors, default=[])]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TextIO
@@ -10,13 +10,22 @@ from typing import TextIO
 MAX_LINE = 4000
 """Only so many characters of a line are read."""
 
+MAX_PROCESSES = 64
+"""Only so many are told apart at a time."""
+
 _LONGEST_PREFIX = 400
-_ESCAPES = re.compile(r"(?:\x1b|#033)\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
-_PROCESS = re.compile(r"(?:\([^()]*pid=\d+[^()]*\) ?)+(?:\[rank\d+\]: ?)?|\[rank\d+\]: ?")
+_NOISE = re.compile(
+    r"(?:\x1b|#033|\^\[)\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]"
+    r"|[\ufffd\u241b]?\[\d\d?(?:;\d{1,3})*m(?![\]s])"  # a colour that lost its escape on the clipboard
+    r"| \[repeated \d+x across cluster\].*"  # Ray
+)
+_PROCESS = re.compile(r"(?:(?:\([\w.:-]+ |^\()pid=\d+[^()]*\) ?)+(?:\[rank\d+\]: ?)?|\[rank\d+\]: ?")
 _LEVEL = re.compile(
     r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[\w./-]+:\d+\] ?"  # vLLM
-    r"|\b([IWE])\d{4} [\d:.]+ [^\]]{1,200}\] ?"  # torch
+    r"|\b([IWE])\d{3,4} [\d:.]+ [^\]]{1,200}\] ?"  # torch
 )
+_TRIAL = "[Autotuner]: Skipping tactic"
+"""FlashInfer quotes the error of each kernel that it tries and rejects."""
 _ECHOED_REQUEST = re.compile(r"Received request |Generated response |Request \S+ details: ")
 
 
@@ -27,6 +36,11 @@ class Line:
     process: str = ""
     harmless: bool = False
     """Logged below the level of an error."""
+    severe: bool = False
+    """Logged as an error. A line without a level is neither."""
+
+    def has(self, phrases: Iterable[str]) -> bool:
+        return any(phrase in self.text for phrase in phrases)
 
     @property
     def quotes_a_request(self) -> bool:
@@ -35,21 +49,22 @@ class Line:
 
 
 def parse_line(raw: str) -> Line:
-    text = _ESCAPES.sub("", _unwrapped(raw)).rstrip()
+    text = _NOISE.sub("", _unwrapped(raw)).rstrip()
     level = _LEVEL.search(text, 0, _LONGEST_PREFIX)
     process = _PROCESS.search(text, 0, level.start() if level else _LONGEST_PREFIX)
-    last = level or process
+    last, letter = level or process, (level[1] or level[2])[0] if level else None
     return Line(
         text[last.end() :] if last else text,
         process[0].strip() if process else "",
-        bool(level and (level[1] or level[2])[0] in "DIW"),
+        harmless=letter in ("D", "I", "W") or _TRIAL in text,
+        severe=letter in ("E", "C"),
     )
 
 
 def _unwrapped(raw: str) -> str:
     """The message of one of Docker's or journald's JSON records. Any other line is its own message."""
     if raw.startswith("{"):
-        with suppress(ValueError, RecursionError):
+        with suppress(ValueError, TypeError, RecursionError):
             record = json.loads(raw)
             if isinstance(message := record.get("log", record.get("MESSAGE")), str):
                 return message
