@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    request = request_from(args, None)
+    request = request_from(args, None, reach="cache")
     resolved = resolve_settings(request.entries, request.inherited)
     settings, env = resolved.settings, resolved.host_env
     if args.release_weights:

@@ -23,7 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    launch = make_plan(replace(request_from(args, args.recipe), assume_nodes=True)).accepted()
+    request = request_from(args, args.recipe, reach="newest" if args.update else "hub")
+    launch = make_plan(replace(request, assume_nodes=True)).accepted()
     snapshots = [
         ensure_weights(
             weights,

@@ -5,9 +5,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from sparkserve.base.console import Say
 from sparkserve.base.entries import NAME, Entry, Source
 from sparkserve.plan.request import Request, host_environment, read_request
+
+if TYPE_CHECKING:
+    from sparkserve.models.lookup import Reach
 
 Options = argparse._ActionsContainer
 """A parser, or one group of its options."""
@@ -44,10 +49,22 @@ def add_setting_option(parser: Options, setting: str, *flags: str, metavar: str,
     )
 
 
-def request_from(args: argparse.Namespace, reference: str | None, passthrough: Sequence[str] = ()) -> Request:
+def request_from(
+    args: argparse.Namespace,
+    reference: str | None,
+    passthrough: Sequence[str] = (),
+    *,
+    reach: "Reach" = "cache-first",
+    report: Say | None = None,
+) -> Request:
+    """Read the settings and the recipe. For a model's name, a recipe is made: see `with_model_recipe`."""
     request = read_request(
         reference, host_environment(), env_file=args.config, overrides=args.overrides, passthrough=passthrough
     )
+    if request.loaded is None:
+        from sparkserve.models.lookup import with_model_recipe
+
+        request = with_model_recipe(request, reference, reach=reach, report=report)
     return replace(request, look_at_paths=True)
 
 

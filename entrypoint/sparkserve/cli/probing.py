@@ -12,7 +12,7 @@ from sparkserve.base.findings import nearest, refuse
 from sparkserve.cli.output import say
 from sparkserve.probe.recall import DEFAULT_TOKENS
 from sparkserve.probe.results import parse_json
-from sparkserve.probe.smoke import CAPABILITIES
+from sparkserve.probe.smoke import ALL_CAPABILITIES
 
 MAX_TOKENS = 16 * 2**20
 _MAX_LIST = 32
@@ -127,9 +127,9 @@ def add_request_options(group: argparse._ArgumentGroup) -> None:
 def add_smoke_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--capabilities",
-        type=list_of(one_of(CAPABILITIES)),
+        type=list_of(one_of(ALL_CAPABILITIES)),
         metavar="A,B",
-        help=f"what the model can do, of {', '.join(CAPABILITIES)} "
+        help=f"what the model can do, of {', '.join(ALL_CAPABILITIES)} "
         "(default: what its recipe says, or else all that the server offers)",
     )
     parser.add_argument(

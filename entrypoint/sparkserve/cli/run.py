@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 from sparkserve.base.entries import shown
@@ -12,6 +13,7 @@ from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.run_options import configure as configure
 from sparkserve.cli.run_options import parse as parse
 from sparkserve.cli.run_options import request_of
+from sparkserve.models.checks import check_before_download, with_model_checks
 from sparkserve.plan.launch import Plan
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request, read_entries
@@ -37,7 +39,7 @@ def execute(args: argparse.Namespace) -> int:
         request = replace(request, image="no-docker")
     if only_fetching and not args.solo:
         request = replace(request, assume_nodes=True)
-    plan = make_plan(request)
+    plan = with_model_checks(make_plan(request))
     if args.dry_run or not plan.ok:
         return _report(plan, args)
     return _fetch_and_serve(request, plan, args)
@@ -45,24 +47,26 @@ def execute(args: argparse.Namespace) -> int:
 
 def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> int:
     from sparkserve.cli import selftest  # a dry run does not pay for these imports
-    from sparkserve.host import fetch
+    from sparkserve.host import claim, fetch
 
     only_fetching, afresh = args.build_only or args.download_only, args.force_build
-    if plan.accepted().recipe.needs_container and (args.build_only or not args.download_only):
-        request = fetch.look_at_image(
-            request, plan.accepted(), starting=not only_fetching, afresh=afresh, say=say
-        )
-        if not (plan := make_plan(request)).ok:
-            return _report(plan, args)
-        afresh = afresh and not plan.accepted().recipe.needs_container
-    launch, result = plan.accepted(), plan.as_json()
-    print_findings(plan.findings)
-    if args.download_only or not args.build_only:
-        selftest.offer(request, launch, native=args.native, may_ask=not args.json)
-    if args.build_only or afresh:
-        result["image"] = fetch.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
-    if args.download_only or args.force_download:
-        fetch.download(launch, say, afresh=args.force_download)
+    with nullcontext() if only_fetching else claim.starting(plan.name):  # `stop` cancels these steps too
+        if plan.accepted().recipe.needs_container and (args.build_only or not args.download_only):
+            request = fetch.look_at_image(
+                request, plan.accepted(), starting=not only_fetching, afresh=afresh, say=say
+            )
+            if not (plan := with_model_checks(make_plan(request))).ok:
+                return _report(plan, args)
+            afresh = afresh and not plan.accepted().recipe.needs_container
+        launch, result = plan.accepted(), plan.as_json()
+        print_findings(plan.findings)
+        if args.download_only or not args.build_only:
+            selftest.offer(request, launch, native=args.native, may_ask=not args.json)
+        if args.build_only or afresh:
+            result["image"] = fetch.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
+        if args.download_only or args.force_download:
+            check_before_download(launch, say)
+            fetch.download(launch, say, afresh=args.force_download)
     if only_fetching:
         say(f"{launch.name} is prepared on this machine. A start copies what other nodes lack.")
         if args.json:

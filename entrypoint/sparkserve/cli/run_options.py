@@ -10,6 +10,7 @@ from sparkserve.base.entries import Entry, Source
 from sparkserve.base.findings import Finding, error, nearest, warning
 from sparkserve.base.paths import shipped
 from sparkserve.cli.options import Options, add_setting_option, add_settings_options, request_from
+from sparkserve.cli.output import say
 from sparkserve.flags.table import locked_table
 from sparkserve.flags.words import matches
 from sparkserve.plan.container_options import ContainerOptions, Published, Volume
@@ -224,6 +225,8 @@ def request_of(args: argparse.Namespace) -> Request:
         argparse.Namespace(config=args.config, overrides=[*args.overrides, *more]),
         args.recipe,
         args.passthrough,
+        reach="cache" if args.dry_run else "hub",
+        report=say,
     )
     limits = {key: getattr(args, key) * unit for key, unit in _LIMITS.values() if getattr(args, key)}
     return replace(

@@ -117,6 +117,6 @@ def find_target(args: argparse.Namespace) -> Target:
         model=args.model,
         timeout_s=args.timeout,
         extra_body=args.extra_body,
-        capabilities=None if stated is None else frozenset(stated),
+        capabilities=frozenset(stated) if stated else None,
         deployment=_deployment(name, record) if name and record else {},
     )

@@ -4,19 +4,21 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sparkserve.base.console import format_size
-from sparkserve.base.findings import Finding, Refusal, error, warning
-from sparkserve.flags.values import size
+from sparkserve.base.console import Say, format_size
+from sparkserve.base.findings import Finding, Refusal, error, has_errors, warning
 from sparkserve.models import footprint
-from sparkserve.models.config import ModelConfig, section
+from sparkserve.models.config import ModelConfig
 from sparkserve.models.description import Description
-from sparkserve.models.kv_cache import BATCHED_TOKENS, Cache, UnknownLayout, cache_of
+from sparkserve.models.fit import splits
+from sparkserve.models.kv_cache import Cache, UnknownLayout, cache_of
 from sparkserve.models.table import model_table
 from sparkserve.plan.adapt import shipped_recipes
 from sparkserve.plan.launch import Launch, Plan, flag_value
 from sparkserve.plan.sizes import HIGHEST_SAFE_SHARE, SHARE
 from sparkserve.recipes.mods import CPU_MOD
 from sparkserve.recipes.schema import Weights
+from sparkserve.weights.as_launched import json_flag, known_quantizations
+from sparkserve.weights.quantization import check_quantization
 from sparkserve.weights.source import is_on
 
 _TENSOR, _PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
@@ -25,29 +27,42 @@ _OTHER_SIZES = ("--cpu-offload-gb", "--offload-group-size", "--decode-context-pa
 _SKIP = "If these figures are wrong for this model, MEMORY_CHECK=0 skips the check."
 
 
-def with_model_checks(plan: Plan, *, online: bool = False) -> Plan:
-    """Add what the model's configuration shows to an accepted plan.
+def with_model_checks(plan: Plan) -> Plan:
+    """Add what the model's configuration shows to an accepted plan. Opens no connection.
 
-    The configuration comes from the model's folder or a cache, or with `online` from the Hub. Without one,
-    the facts in the recipe are used.
+    The configuration comes from the model's folder or a cache. Without one, the facts in the recipe are used.
     """
     if plan.launch is None or not plan.ok:
         return plan
     try:
-        found = tuple(_check(plan.launch, footprint.served_model(plan.launch, online=online)))
+        found = tuple(check_against(plan.launch, footprint.served_model(plan.launch, online=False)))
     except Refusal as refusal:
         found = refusal.findings
     return replace(plan, findings=(*plan.findings, *found))
 
 
-def splits(heads: int, kv_heads: int | None, ranks: int) -> bool:
-    """Whether tensor parallelism can share these heads among this many ranks."""
-    return heads % ranks == 0 and (kv_heads is None or max(kv_heads, ranks) % min(kv_heads, ranks) == 0)
+def check_before_download(launch: Launch, say: Say) -> None:
+    """Refuse what the model's configuration rules out, asking the Hub for it if no cache has it.
+
+    Only warnings that `with_model_checks` could not have given are said.
+    """
+    known = list(check_against(launch, footprint.served_model(launch, online=False)))
+    found = (
+        known
+        if has_errors(known)
+        else list(check_against(launch, footprint.served_model(launch, online=True)))
+    )
+    if has_errors(found):
+        raise Refusal(*found)
+    for finding in found:
+        if finding not in known:
+            say(str(finding))
 
 
-def _check(launch: Launch, model: Description | None) -> Iterator[Finding]:
+def check_against(launch: Launch, model: Description | None) -> Iterator[Finding]:
+    """Check a launch against its model, or without one against the facts that its recipe states."""
     argv, stated = launch.nodes[0].argv, _stated(launch)
-    overrides = footprint.json_flag(argv, "--hf-overrides")
+    overrides = json_flag(argv, "--hf-overrides")
     if any(flag in argv for flag in _OTHER_CONFIG):
         return
     if model is None or not model.has("config.json"):
@@ -60,10 +75,12 @@ def _check(launch: Launch, model: Description | None) -> Iterator[Finding]:
         yield other
         return
     limit = model.max_context(config)
-    # Latent attention has no key-value heads to share out.
-    kv_heads = None if config.text.get("kv_lora_rank") else config.kv_heads
-    found = [*_check_heads(argv, config.heads, kv_heads), *_check_context(launch, limit, config)]
+    found = [
+        *_check_heads(argv, config.heads, config.shared_kv_heads),
+        *_check_context(launch, limit, config),
+    ]
     yield from found
+    yield from _other_size(launch, stated, config)
     if launch.recipe.needs_container:
         return  # another vLLM has other models, and may lay its memory out differently
     plain = set(launch.recipe.mods) <= {CPU_MOD}
@@ -73,6 +90,10 @@ def _check(launch: Launch, model: Description | None) -> Iterator[Finding]:
             f"{model.name} can only be loaded by running Python code from its own repository",
             "Read that code, and if you trust it pass --trust-remote-code.",
         )
+    known = known_quantizations(launch.recipe)
+    requested = flag_value(argv, "--quantization")
+    for finding in check_quantization(model.folder, model.config.data, known, requested, overrides):
+        yield replace(finding, message=finding.message.replace(str(model.folder), model.name))
     if launch.supervision.memory_check and not found and not any(flag in argv for flag in _OTHER_SIZES):
         yield from _check_memory(launch, model, config, limit)
 
@@ -99,6 +120,17 @@ def _other_architecture(launch: Launch, stated: Weights, config: ModelConfig) ->
     )
 
 
+def _other_size(launch: Launch, stated: Weights, config: ModelConfig) -> Iterator[Finding]:
+    path = launch.settings.MODEL_PATH
+    if path and stated.heads and config.heads and stated.heads != config.heads:
+        yield warning(
+            "wrong-model",
+            f"MODEL_PATH={path} has {config.heads} attention heads, and {stated.repo} has {stated.heads}: "
+            "another model would be served under that name",
+            f"Remove MODEL_PATH. To serve that folder, run `sparkserve run {path}`.",
+        )
+
+
 def _check_heads(argv: Sequence[str], heads: int | None, kv_heads: int | None) -> Iterator[Finding]:
     ranks = footprint.parallel_size(argv, _TENSOR)
     if heads is None or splits(heads, kv_heads, ranks):
@@ -112,15 +144,9 @@ def _check_heads(argv: Sequence[str], heads: int | None, kv_heads: int | None) -
     )
 
 
-def _context(argv: Sequence[str]) -> int | None:
-    """The context that was asked for. It is None where vLLM is to choose one."""
-    text = flag_value(argv, "--max-model-len")
-    return None if text is None or text.strip().lower() in ("", "none", "auto", "-1") else size(text)
-
-
 def _check_context(launch: Launch, limit: int | None, config: ModelConfig | None = None) -> Iterator[Finding]:
     node = launch.nodes[0]
-    context = _context(node.argv)
+    context = footprint.context_of(node.argv)
     allowed = is_on({**launch.host_env, **node.env}, "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
     if allowed or context is None or limit is None or context <= limit:
         return
@@ -135,23 +161,12 @@ def _check_context(launch: Launch, limit: int | None, config: ModelConfig | None
 
 def _cache(argv: Sequence[str], model: Description, config: ModelConfig) -> Cache | None:
     """The cache of one rank, where its layout and its type are known."""
-    kind = flag_value(argv, "--kv-cache-dtype") or "auto"
-    if kind == "auto":
-        widths = {"auto": 1 if brings_fp8_cache(model) else footprint.value_width(argv)}
-    else:
-        widths = {"bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
-    if kind not in widths:
+    if (width := footprint.cache_width(argv, model)) is None:
         return None
     try:
-        return cache_of(config, ranks=footprint.parallel_size(argv, _TENSOR), width=widths[kind])
+        return cache_of(config, ranks=footprint.parallel_size(argv, _TENSOR), width=width)
     except UnknownLayout:
         return None  # `fit` says why; vLLM makes its own check during the boot
-
-
-def brings_fp8_cache(model: Description) -> bool:
-    """Whether the checkpoint asks for a quantized KV cache, which vLLM then uses unasked."""
-    stated = {**model.config.quantization, **section(model.json("hf_quant_config.json"), "quantization")}
-    return bool(stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo"))
 
 
 def host_bytes() -> int:
@@ -179,7 +194,7 @@ def _check_memory(
             )
             return
         room = room or budget - weights
-    context = _context(argv) if "--max-model-len" in argv else limit
+    context = footprint.context_of(argv) if "--max-model-len" in argv else limit
     if room and context and (cache := _cache(argv, model, config)):
         yield from _check_cache(argv, cache, context, room)
 
@@ -187,8 +202,7 @@ def _check_memory(
 def _check_cache(argv: Sequence[str], cache: Cache, context: int, room: int) -> Iterator[Finding]:
     given = footprint.cache_budget(argv) is not None
     stages = footprint.parallel_size(argv, _PIPELINE)
-    batched_text = flag_value(argv, "--max-num-batched-tokens") or "None"
-    batched = BATCHED_TOKENS if batched_text == "None" else size(batched_text)
+    batched = footprint.batched_tokens(argv)
     needed = cache.bytes_for(context, batched) // stages
     likely = room if given else room - footprint.WORKING
     if needed <= likely:

@@ -75,6 +75,16 @@ class ModelConfig:
         return count(self.text, *keys, "num_attention_groups") or self.heads
 
     @property
+    def shared_kv_heads(self) -> int | None:
+        """The key-value heads that ranks share out. Latent attention has none."""
+        return None if self.text.get("kv_lora_rank") else self.kv_heads
+
+    @property
+    def labels(self) -> int:
+        """How many scores a classifier gives. Transformers assumes two."""
+        return len(section(self.data, "id2label")) or count(self.data, "num_labels") or 2
+
+    @property
     def max_context(self) -> int | None:
         """The longest `--max-model-len` that vLLM accepts, or None if the file does not say."""
         lengths = [length for key in _LENGTH_KEYS if (length := count(self.text, key))]
@@ -96,7 +106,8 @@ class ModelConfig:
     @property
     def stored_width(self) -> int | None:
         """The bytes of one unquantized weight in the files."""
-        name = self.data.get("dtype") or self.data.get("torch_dtype") or self.text.get("dtype")
+        names = (part.get(key) for part in (self.data, self.text) for key in ("dtype", "torch_dtype"))
+        name = next(filter(None, names), None)
         return {"float32": 4, "bfloat16": 2, "float16": 2}.get(str(name))
 
     @property

@@ -1,7 +1,7 @@
 """A model's small files and its file list, from a folder, the caches or the Hub. No weights are fetched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from sparkserve.base.files import read_text, replacing
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import cache_root
-from sparkserve.models.config import ModelConfig, count
+from sparkserve.models.config import ModelConfig, count, section
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.files import is_weight
 from sparkserve.weights.headers import CheckpointError, read_json
@@ -21,6 +21,7 @@ _SMALL_FILES = (
     *("config.json", "hf_quant_config.json", "modules.json", "sentence_bert_config.json"),
     *("tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
 )
+_TRAINING_STATE = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,20 @@ class Description:
         top = [entry for entry in self.files if "/" not in entry.path and is_weight(entry.path)]
         safe = [entry for entry in top if entry.path.endswith(".safetensors")]
         consolidated = [entry for entry in safe if entry.path.startswith("consolidated")]
-        return consolidated or safe or [entry for entry in top if not entry.path.endswith(".gguf")]
+        pickled = [entry for entry in top if not entry.path.endswith((".gguf", *_TRAINING_STATE))]
+        return consolidated or safe or pickled
 
     @property
     def weights_bytes(self) -> int:
         return sum(entry.size for entry in self.weight_files)
 
     @property
+    def brings_fp8_cache(self) -> bool:
+        """Whether the checkpoint asks for a quantized KV cache, which vLLM then uses unasked."""
+        stated = {**self.config.quantization, **section(self.json("hf_quant_config.json"), "quantization")}
+        return bool(stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo"))
+
+    @cached_property
     def chat_template(self) -> str:
         """The text of all its chat templates."""
         if (path := self.folder / "chat_template.jinja").is_file():
@@ -115,6 +123,22 @@ def describe(weights: Weights, env: Mapping[str, str], *, online: bool) -> Descr
         if (manifest := cache.manifest(str(commit))) and _has_small_files(cache, manifest):
             return _description(cache, manifest, weights)
     return _fetch(seen, weights, held, env) if online else None
+
+
+def downloaded(weights: Weights, env: Mapping[str, str]) -> Description | None:
+    """Describe the commit at which a branch was last looked at, if a download of it has begun."""
+    served, commit = (
+        RepoCache(hub_cache(env), weights.repo),
+        _seen(weights.repo).known_commit(weights.revision),
+    )
+    if commit is None or served.manifest(commit) is None:
+        return None
+    return describe(replace(weights, revision=commit), env, online=False)
+
+
+def fetch_newest(weights: Weights, env: Mapping[str, str]) -> Description:
+    """Describe the commit that a branch stands for now, whatever is downloaded."""
+    return _fetch(_seen(weights.repo), weights, None, env)
 
 
 def _seen(repo: str) -> RepoCache:

@@ -1,17 +1,17 @@
 """Works out what a node's engine will hold in memory, from its files or else from the recipe's sizes."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from sparkserve.flags.values import size
 from sparkserve.models.config import ModelConfig
 from sparkserve.models.description import Description, describe, of_folder
+from sparkserve.models.kv_cache import BATCHED_TOKENS
 from sparkserve.plan.launch import Launch, flag_value
 from sparkserve.plan.sizes import GIB, SHARE, SPARK_MEMORY_GIB
 from sparkserve.recipes.schema import Recipe, Weights
+from sparkserve.weights.as_launched import json_flag
 from sparkserve.weights.ensure import cached_snapshot
 from sparkserve.weights.files import is_weight
 from sparkserve.weights.headers import CheckpointError, read_tensors
@@ -20,7 +20,10 @@ from sparkserve.weights.needs import weights_of
 SPARK_BYTES = round(SPARK_MEMORY_GIB * GIB)
 WORKING = 2 * GIB
 """Activations and CUDA graphs. DeepSeek-V4-Flash took 1.9 GiB for them on an H200."""
+CPU_PROCESSES = 2 * GIB
+"""The supervisor, vLLM's two processes and their activations on a CPU. See docs/models.md."""
 
+_CACHE_WIDTHS = {"bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _DRAFTER_TENSORS = "mtp."
 """Of a drafter inside the model's checkpoint. vLLM skips them unless it drafts with them."""
@@ -42,10 +45,12 @@ def node_bytes(launch: Launch, total: int = SPARK_BYTES) -> int | None:
     """
     argv, nodes = launch.nodes[0].argv, len(launch.nodes)
     share, cache = flag_value(argv, SHARE), cache_budget(argv)
-    weights = loaded_weights(launch, served_model(launch, online=False)) if cache else None
-    if cache and weights is not None:
-        return process_bytes(nodes) + WORKING + weights + cache
-    return None if share in (None, "None") else process_bytes(nodes) + round(float(str(share)) * total)
+    beside = CPU_PROCESSES if launch.recipe.device == "cpu" else process_bytes(nodes)
+    if cache:
+        weights = loaded_weights(launch, served_model(launch, online=False))
+        working = 0 if launch.recipe.device == "cpu" else WORKING
+        return None if weights is None else beside + working + weights + cache
+    return None if share in (None, "None") else beside + round(float(str(share)) * total)
 
 
 def served_model(launch: Launch, *, online: bool) -> Description | None:
@@ -66,6 +71,8 @@ def loaded_weights(launch: Launch, model: Description | None) -> int | None:
         sized = recipe.model.model_copy(update={"size_gb": model.weights_bytes / 1e9})
         recipe = recipe.model_copy(update={"model": sized})
     stored = node_weights(recipe, argv, len(launch.nodes), launch.host_env)
+    if stored and model is None and recipe.device == "cpu":
+        return stored * value_width(argv) // 2  # the most that it can be: the CPU engine has no quantization
     return in_memory(stored, model.config, value_width(argv)) if model and stored else stored
 
 
@@ -86,13 +93,25 @@ def cache_budget(argv: Sequence[str]) -> int | None:
     return None if text in (None, "", "None") else size(str(text))
 
 
+def cache_width(argv: Sequence[str], model: Description) -> int | None:
+    """The bytes of one value in the KV cache. None for a packed type, whose size is not known."""
+    kind = flag_value(argv, "--kv-cache-dtype") or "auto"
+    return (1 if model.brings_fp8_cache else value_width(argv)) if kind == "auto" else _CACHE_WIDTHS.get(kind)
+
+
+def context_of(argv: Sequence[str]) -> int | None:
+    """The context that was asked for. It is None where vLLM is to choose one."""
+    text = flag_value(argv, "--max-model-len")
+    return None if text is None or text.strip().lower() in ("", "none", "auto", "-1") else size(text)
+
+
+def batched_tokens(argv: Sequence[str]) -> int:
+    text = flag_value(argv, "--max-num-batched-tokens")
+    return BATCHED_TOKENS if text in (None, "", "None") else size(str(text))
+
+
 def parallel_size(argv: Sequence[str], flag: str) -> int:
     return max(int(flag_value(argv, flag) or 1), 1)
-
-
-def json_flag(argv: Sequence[str], flag: str) -> Mapping[str, Any]:
-    text = flag_value(argv, flag) or ""
-    return dict(json.loads(text)) if text.lstrip().startswith("{") else {}
 
 
 def _stored_bytes(path: Path, *, with_drafter: bool) -> int | None:

@@ -109,6 +109,19 @@ class Client:
             raise refuse("request-failed", message, refused if status < 500 else fix)
         return data
 
+    async def post(self, route: str, body: Mapping[str, Any]) -> bytes:
+        """Send one short request to a route under the API and return the answer, or refuse."""
+        request = {"model": self.model, **body, **self.target.extra_body}
+        try:
+            status, data = await self._fetch(f"{self._api}/{route}", request, 120)
+        except _TRANSPORT_ERRORS as problem:
+            seen = f"no answer: {self.quote(str(problem)) or 'timed out'}"
+        else:
+            if status == 200:
+                return data
+            seen = f"HTTP {status}: {self.quote(error_message(data), 400)}"
+        raise refuse("request-failed", seen, "Read the server's log.")
+
     async def _fetch(
         self, url: str, body: object = None, limit: float = _LOOKUP_TIMEOUT_S
     ) -> tuple[int, bytes]:
@@ -128,6 +141,13 @@ class Client:
         except _TRANSPORT_ERRORS:
             return None
         return data if status == 200 else None
+
+    async def has_route(self, route: str) -> bool:
+        """Whether the API has this route for POST. A GET of such a route gets 405, and runs nothing."""
+        try:
+            return (await self._fetch(f"{self._api}/{route}"))[0] == 405
+        except _TRANSPORT_ERRORS:
+            return False  # the first real request meets the same fault, and reports it
 
     async def version(self) -> str | None:
         try:

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sparkserve.probe import checks, recall, tool_checks
-from sparkserve.probe.client import connect
+from sparkserve.probe import checks, pooling_checks, recall, tool_checks
+from sparkserve.probe.client import Client, connect
 from sparkserve.probe.examiner import Examiner, Failed, RecallTokens, Skipped
 from sparkserve.probe.progress import Progress
 from sparkserve.probe.target import Target
@@ -28,7 +28,16 @@ CHECKS: dict[str, tuple[str, _Check]] = {
     "json-schema": ("json-schema", checks.json_schema),
     "recall": ("recall", recall.recall),
 }
+# For models that do not chat. These are shown only where they apply.
+OTHER_CHECKS: dict[str, tuple[str, _Check]] = {
+    "embedding": ("embedding", pooling_checks.embedding),
+    "embedding-batch": ("embedding", pooling_checks.embedding_batch),
+    "rerank": ("rerank", pooling_checks.rerank),
+    "completion": ("completion", pooling_checks.completion),
+}
 CAPABILITIES = tuple(dict.fromkeys(capability for capability, _ in CHECKS.values()))
+ALL_CAPABILITIES = tuple(dict.fromkeys(capability for capability, _ in (CHECKS | OTHER_CHECKS).values()))
+_BY_FLAG = {"--tool-call-parser": "tools", "--reasoning-parser": "reasoning"}
 
 
 @dataclass(frozen=True)
@@ -60,11 +69,23 @@ async def _run(name: str, examiner: Examiner) -> Outcome:
         return Outcome(name, "skipped", "the server stopped answering")
     examiner.progress.step(name)
     try:
-        return Outcome(name, "passed", await CHECKS[name][1](examiner))
+        return Outcome(name, "passed", await (CHECKS | OTHER_CHECKS)[name][1](examiner))
     except Failed as failure:
         return Outcome(name, "failed", failure.seen, failure.cause)
     except Skipped as reason:
         return Outcome(name, "skipped", str(reason))
+
+
+async def _offered(client: Client, known: KnownModels) -> frozenset[str]:
+    """What to try where nobody has said what the model can do."""
+    if not await client.has_route("chat/completions"):
+        # An embedder also reranks, by cosine, so it is asked first.
+        for route, capability in (("embeddings", "embedding"), ("rerank", "rerank")):
+            if await client.has_route(route):
+                return frozenset({capability})
+    flags = client.target.deployment.get("arguments", ())
+    parsed = {capability for flag, capability in _BY_FLAG.items() if flag in flags}
+    return (known.get(client.model_source or client.model) or frozenset(CAPABILITIES)) | parsed
 
 
 async def _smoke(
@@ -75,13 +96,15 @@ async def _smoke(
         examiner.thinks = examiner.claims("reasoning")
         able, source = target.capabilities, "the stated capabilities"
         if able is None:
-            able = known.get(client.model_source or client.model, frozenset(CAPABILITIES))
+            able = await _offered(client, known)
             source = "the capabilities in this model's recipes"
         if recall_tokens is not None:
             able |= {"recall"}
-        progress.begin(len(CHECKS))
+        others = {name: row for name, row in OTHER_CHECKS.items() if row[0] in able}
+        chosen = others if others and able.isdisjoint(CAPABILITIES) else CHECKS | others
+        progress.begin(len(chosen))
         outcomes = []
-        for name, (capability, _) in CHECKS.items():
+        for name, (capability, _) in chosen.items():
             if capability in able:
                 outcomes.append(await _run(name, examiner))
             else:

@@ -8,14 +8,9 @@ from pathlib import Path
 from sparkserve.base.entries import clip
 from sparkserve.base.findings import Finding, error
 from sparkserve.recipes.catalogue import LoadedRecipe
+from sparkserve.recipes.model_names import PAGE, REPO
 from sparkserve.recipes.schema import Weights
 
-_PART = r"\w(?:[\w.-]{0,94}\w)?"
-_REPO = re.compile(rf"(?!.*(?:--|\.\.))(?:{_PART}/)?{_PART}(?<!\.git)", re.ASCII)
-_PAGE = re.compile(
-    r"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/)(?:models/)?([\w.-]+(?:/[\w.-]+)?)"
-    r"(?:/(?:tree|blob|commit|resolve)/([\w.-]+))?"
-)
 _REVISION = re.compile(r"(?!.*\.\.)[^\s/~^:?*\[\\-][^\s~^:?*\[\\]*")
 
 
@@ -33,12 +28,12 @@ def check_names(loaded: LoadedRecipe) -> Iterator[Finding]:
 
 
 def _repo_fix(weights: Weights, key: str) -> str | None:
-    if page := _PAGE.match(weights.repo):
+    if page := PAGE.match(weights.repo):
         revision = f" and `revision: {page[2]}`" if page[2] and key == "repo" else ""
         return f"Write `{key}: {page[1].removesuffix('.git')}`{revision}."
-    if weights.repo.startswith("/") or not weights.download or _REPO.fullmatch(weights.repo):
+    if weights.repo.startswith("/") or not weights.download or REPO.fullmatch(weights.repo):
         return None
-    if _REPO.fullmatch(weights.repo.partition(":")[0]):
+    if REPO.fullmatch(weights.repo.partition(":")[0]):
         return "NAME:QUANT picks a GGUF file. Name the model's safetensors repository instead."
     return f"Write `{key}: ORG/NAME`, or a folder's full path, starting with /."
 

@@ -16,17 +16,21 @@ from sparkserve.weights.preflight import check_checkpoint
 
 def check_as_launched(folder: Path, recipe: Recipe, argv: Sequence[str], nodes: int) -> list[Finding]:
     """Find what would keep this command, with the recipe's mods, from loading the model in `folder`."""
-    mods = [known_mods()[name] for name in recipe.mods]
-    quantization = locked_table().spellings["--quantization"]
-    known = [*quantization.names, *provided(mods, quantization.name)]
     return check_checkpoint(
         folder,
-        quantizations=None if recipe.needs_container else known,
-        quantization=flag_value(argv, quantization.name),
+        quantizations=known_quantizations(recipe),
+        quantization=flag_value(argv, "--quantization"),
         hf_overrides=json_flag(argv, "--hf-overrides"),
         budget=memory_budget(recipe, argv, nodes),
-        mods=mods,
+        mods=[known_mods()[name] for name in recipe.mods],
     )
+
+
+def known_quantizations(recipe: Recipe) -> list[str] | None:
+    """The methods that the locked vLLM has with the recipe's mods. None for another vLLM."""
+    flag = locked_table().spellings["--quantization"]
+    mods = [known_mods()[name] for name in recipe.mods]
+    return None if recipe.needs_container else [*flag.names, *provided(mods, flag.name)]
 
 
 def json_flag(argv: Sequence[str], name: str) -> dict[str, object]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkserve.container.supervisor.job import Job
+from sparkserve.protocol.routes import COMPLETIONS, ROUTES
 
 PROBE_TAG = "probe=sparkserve"
 """In the query of every request, so that their lines can be left out of the log."""
@@ -52,8 +53,8 @@ def _total(metrics: list[bytes], name: bytes) -> float:
 
 class Client:
     def __init__(self, job: Job) -> None:
-        self.pools = False
-        """Whether the model turned out to pool its input, and not to complete it."""
+        self.route = COMPLETIONS
+        """The route at which the model last ran."""
         address = job.bind_address.strip("[]")
         self._host = _LOOPBACK.get(address, address)
         self._port = job.port
@@ -66,6 +67,11 @@ class Client:
             self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             self._tls.check_hostname = False
             self._tls.verify_mode = ssl.CERT_NONE
+
+    @property
+    def pools(self) -> bool:
+        """Whether the model turned out to pool its input, and not to complete it."""
+        return self.route != COMPLETIONS
 
     def request(self, path: str, timeout: float, body: object = None) -> Reply:
         connection = (
@@ -88,13 +94,17 @@ class Client:
 
     def complete(self, model: str, timeout: float) -> Reply | None:
         """Run the model once. Returns None if it answered, and otherwise the reply that came."""
-        prompt = {"model": model, "prompt": "Hello", "max_tokens": 2, "temperature": 0, "ignore_eos": True}
-        reply = self.request("/v1/completions", timeout, prompt)
-        if reply.status in ROUTE_ABSENT:  # A pooling model.
-            pooled = self.request("/pooling", timeout, {"model": model, "input": "Hello"})
-            self.pools = pooled.status == 200
-            return None if pooled.status == 200 and pooled.get("data") else reply
-        return None if reply.status == 200 and reply.get("choices") else reply
+        refusals = []
+        for path in dict.fromkeys((self.route, *ROUTES)):
+            route = ROUTES[path]
+            reply = self.request(path, timeout, {"model": model, **route.body})
+            if reply.status == 200 and reply.get(route.answer_key):
+                self.route = path
+                return None
+            if reply.status not in ROUTE_ABSENT:
+                return reply
+            refusals.append(reply)
+        return refusals[0]
 
     def counters(self, timeout: float) -> Counters:
         """Read the server's counters. All are zero under `--disable-log-stats`."""

@@ -36,6 +36,11 @@ class Probe:
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="probe", daemon=True).start()
 
+    @property
+    def route(self) -> str:
+        """Where the model answered, once `models` is set."""
+        return self._client.route
+
     def close(self) -> None:
         self._closed.set()
 
