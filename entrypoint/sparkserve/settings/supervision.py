@@ -5,7 +5,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 class Supervision(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", alias_generator=str.upper, populate_by_name=True, allow_inf_nan=False
+        frozen=True,
+        extra="forbid",
+        alias_generator=str.upper,
+        populate_by_name=True,
+        allow_inf_nan=False,
+        validate_default=True,  # 5400 and the 5400.0 that JSON brings back would hash as two launches
     )
 
     boot_timeout: float = Field(
