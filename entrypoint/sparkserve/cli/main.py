@@ -34,6 +34,7 @@ GROUPS = {
         "smoke": "check that a server answers correctly",
         "bench": "measure how fast a server is",
         "eval": "measure how good a model's answers are, and compare two",
+        "tune": "boot a recipe with several values of its settings, and rank them",
         "report": "run doctor, smoke and bench, and write one report",
     },
     "Look after the machine": {

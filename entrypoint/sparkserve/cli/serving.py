@@ -37,7 +37,7 @@ def serve(request: Request, plan: Plan, *, native: bool, detach: bool, as_json: 
 
 def show_start(start: Callable[[], Serving], plan: Plan, *, detach: bool, as_json: bool) -> int:
     """Call `start`, and print where its server answers. `plan` gives the name and the findings."""
-    _handle_endings(detach)
+    handle_endings(detach)
     serving = start()
     launch, started, state = serving.launch, serving.started, serving.state
     try:
@@ -59,7 +59,7 @@ def show_start(start: Callable[[], Serving], plan: Plan, *, detach: bool, as_jso
         return 0
 
 
-def _handle_endings(detach: bool) -> None:
+def handle_endings(detach: bool) -> None:
     """Take SIGTERM as Ctrl-C. A closed terminal is the same, except that a detached start goes on."""
     terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
 
@@ -72,6 +72,14 @@ def _handle_endings(detach: bool) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, hang_up)
+
+
+def say_if_heard(message: str) -> None:
+    """Say something that must not end the work if its reader has left, as `tee` does at Ctrl-C."""
+    try:
+        say(message)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from sparkserve.plan.request import Request
 from sparkserve.recipes.kept import keep_values, read_kept
 
 # With one of these, the value would be kept and change nothing.
-_WITHOUT_EFFECT = ("misspelt-setting", "unused-setting")
+WITHOUT_EFFECT = ("misspelt-setting", "unused-setting")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
     given = [Entry(entry.name, entry.value, "given to `set`", Source.OVERRIDE) for entry in args.values]
     remaining = [entry for entry in request.entries if not (entry in kept and entry.name in args.unset)]
     findings = _caused(replace(request, entries=remaining), given)
-    refused = not args.force and (has_errors(findings) or any(f.code in _WITHOUT_EFFECT for f in findings))
+    refused = not args.force and (has_errors(findings) or any(f.code in WITHOUT_EFFECT for f in findings))
     print_findings(findings)
     if refused:
         say("Nothing was kept. --force keeps the values all the same.")

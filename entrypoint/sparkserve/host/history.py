@@ -92,14 +92,14 @@ def read_history(name: str) -> History:
 
 def note_attempt(history: History, attempt: StoredLaunch) -> None:
     """Save a launch that is about to start."""
-    _write(attempt.launch.name, History(good=history.good, attempt=attempt))
+    write_history(attempt.launch.name, History(good=history.good, attempt=attempt))
 
 
 def note_answer(name: str, launch_id: str) -> None:
     """Save that a launch has answered."""
     history = read_history(name)
     if stored := history.with_id(launch_id):
-        _write(name, _promoted(history, stored))
+        write_history(name, _promoted(history, stored))
 
 
 def last_good(name: str, *, previous: bool = False) -> StoredLaunch:
@@ -152,7 +152,7 @@ def _promoted(history: History, answered: StoredLaunch) -> History:
     return History(good=(answered, *others)[:_KEPT])
 
 
-def _write(name: str, history: History) -> None:
+def write_history(name: str, history: History) -> None:
     path = history_file(name)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     text = json.dumps(history.model_dump(mode="json"), indent=1)

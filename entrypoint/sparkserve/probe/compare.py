@@ -11,7 +11,7 @@ from sparkserve.probe.stack import flatten
 
 Verdict = Literal["better", "worse", "within noise", "too few runs", "not comparable"]
 
-_HIGHER_IS_BETTER = {
+HIGHER_IS_BETTER = {
     "ttft_s": False,
     "warm_ttft_s": False,
     "prefill_tok_s": True,
@@ -115,7 +115,7 @@ def _more_runs(difference: float, chance: float, a: int, b: int) -> int | None:
     return None
 
 
-def _weigh(
+def weigh(
     before: float, after: float, a: Sequence[float], b: Sequence[float], higher_is_better: bool
 ) -> Judgement:
     """Judge a change between two medians by the runs behind them."""
@@ -143,19 +143,19 @@ def judge(metric: str, a: Result, b: Result) -> Judgement:
         return Judgement(None, None, "not comparable")
     if metric in ("ttft_s", "prefill_tok_s") and "cold-cache-hit" in a.flags + b.flags:
         return Judgement((after - before) / before, None, "not comparable")
-    return _weigh(before, after, _runs(metric, a), _runs(metric, b), _HIGHER_IS_BETTER[metric])
+    return weigh(before, after, _runs(metric, a), _runs(metric, b), HIGHER_IS_BETTER[metric])
 
 
 def _situation_changes(a: Situation, b: Situation) -> Iterator[SituationChange]:
     for metric, higher_is_better in _IN_SITUATIONS.items():
         if metric in a.medians and metric in b.medians:
             before, after = a.medians[metric], b.medians[metric]
-            judgement = _weigh(before, after, _runs(metric, a), _runs(metric, b), higher_is_better)
+            judgement = weigh(before, after, _runs(metric, a), _runs(metric, b), higher_is_better)
             yield SituationChange(str(a), metric, before, after, judgement)
 
 
 def _changes(a: Result, b: Result) -> Iterator[Change]:
-    for metric in _HIGHER_IS_BETTER:
+    for metric in HIGHER_IS_BETTER:
         before, after = getattr(a, metric), getattr(b, metric)
         if (before, after) != (None, None) and not (metric.startswith("aggregate") and a.concurrency == 1):
             yield Change(*a.case, metric, before, after, **vars(judge(metric, a, b)))

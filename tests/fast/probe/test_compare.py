@@ -8,15 +8,8 @@ from sparkserve.base.findings import Refusal
 from sparkserve.probe.compare import Difference, compare
 from sparkserve.probe.markdown import benchmark_markdown, comparison_markdown
 from sparkserve.probe.plot import plot
-from sparkserve.probe.results import MAX_FILE_BYTES, Benchmark, Result, load, summarise
-
-
-def benchmark(runs=(50, 51, 49), metric="decode_tok_s", flags=(), size=512, **stack):
-    middle, spread = summarise([[value] for value in runs])
-    case = {"workload": "prose", "depth": 0, "prompt_tokens": size, "output_tokens": 64, "concurrency": 1}
-    counts = {"requests": len(runs), "failed": 0, "short": 0, "failures": []}
-    result = Result(**case, **counts, **{metric: middle}, spread={metric: spread}, flags=list(flags))
-    return Benchmark(stack={"model": "m"} | stack, results=[result], findings=[])
+from sparkserve.probe.results import MAX_FILE_BYTES, load
+from tests.support.measurements import benchmark
 
 
 @pytest.mark.parametrize(

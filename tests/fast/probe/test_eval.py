@@ -11,8 +11,9 @@ from sparkserve.cli.main import main
 from sparkserve.probe.quality.answers import holds, recall_lengths
 from sparkserve.probe.quality.compare import compare
 from sparkserve.probe.quality.material import fixed_texts, read_material
-from sparkserve.probe.quality.scores import Evaluation, Graded, Passage, load
+from sparkserve.probe.quality.scores import Evaluation, Graded, load
 from sparkserve.probe.quality.tool_bench import LOCK
+from tests.support.measurements import scored
 from tests.support.scripted_scoring import scoring_server
 from tests.support.scripted_server import scripted_server
 
@@ -35,12 +36,6 @@ def run(capsys, monkeypatch, tmp_path):
 def graded(scores):
     cases = [Graded(name=str(number), scores=runs, seen="") for number, runs in enumerate(scores)]
     return Evaluation(stack={}, passages=[], suites={"tools": cases}, findings=[])
-
-
-def scored(losses, token=1):
-    fields = {"name": "", "kind": "own", "size_bytes": 4, "tokens": [token], "top_tokens": [token]}
-    passages = [Passage(sha256=str(n), logprobs=[-loss], **fields) for n, loss in enumerate(losses)]
-    return Evaluation(stack={}, passages=passages, suites={}, findings=[])
 
 
 def test_likelihood_is_saved_with_its_stack_and_compared(run):

@@ -1,0 +1,1 @@
+"""What `tune` measures of each trial, how it ranks them, and how it shows the result."""
