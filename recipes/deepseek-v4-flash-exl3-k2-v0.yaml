@@ -8,6 +8,7 @@ model:
   architecture: DeepseekV4ForCausalLM
   heads: 64
   max_context: 1048576
+  byte_budget: [{drafted: 0, gb: 9.4}, {drafted: 5, gb: 16.0}]  # docs/measuring.md adds it up
 mods: [exl3]
 needs_ptx: false
 settings:

@@ -8,6 +8,7 @@ model:
   architecture: Qwen3ForCausalLM
   heads: 32
   max_context: 262144
+  byte_budget: [{drafted: 0, gb: 8}]  # a step reads all the weights
 settings:
   MAX_MODEL_LEN: 32768
   GPU_MEMORY_UTILIZATION: 0.3

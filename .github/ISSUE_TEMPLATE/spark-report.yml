@@ -5,7 +5,7 @@ body:
   - type: markdown
     attributes:
       value: |
-        Start the recipe with `./run-recipe.sh RECIPE -d`, then run `scripts/sparkserve report`.
+        Start the recipe with `./run-recipe.sh RECIPE -d`, then run `scripts/sparkserve report --pause-server`.
         It writes `sparkserve-report-TIME.md`, also when a part fails, and sends nothing.
   - type: input
     id: recipe

@@ -13,9 +13,11 @@ from sparkserve.base.paths import state_root
 from sparkserve.cli.live import live_progress
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.probing import add_server_options, add_smoke_options, check_writable, storable_text, write
+from sparkserve.cli.report_limits import mention_pausing, with_budget, with_kernels
 from sparkserve.cli.target import find_target, known_models
 from sparkserve.host.doctor.checkup import full_checkup
 from sparkserve.host.doctor.judge import Needs
+from sparkserve.host.servers import look_up
 from sparkserve.probe.bench import bench
 from sparkserve.probe.report import FULL, QUICK, Report
 from sparkserve.probe.smoke import smoke
@@ -33,6 +35,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--output", type=Path, metavar="FILE", help="default: sparkserve-report-TIME.md in this folder"
     )
     parser.add_argument("--quick", action="store_true", help="measure one small case only")
+    parser.add_argument(
+        "--pause-server",
+        action="store_true",
+        help="on a Spark: if the kernels' benchmark needs its memory, stop the server and start it again",
+    )
     parser.add_argument(
         "--note",
         type=storable_text,
@@ -60,6 +67,7 @@ def _gather(args: argparse.Namespace) -> Report:
             return None
 
     target: Target | None = None
+    served = None
     try:
         target = find_target(args)
         served = target.deployment.get("recipe")
@@ -83,6 +91,9 @@ def _gather(args: argparse.Namespace) -> Report:
     if checkup:
         checkup = replace(checkup, findings=tuple(f for f in checkup.findings if f.code != "memory-held"))
         findings += checkup.findings
+    on_spark = bool(checkup and checkup.facts.has_gb10)
+    if on_spark and served and not (args.quick or args.pause_server):
+        mention_pausing()
     if target:
         with live_progress() as progress:
             checks = attempt(lambda: smoke(target, args.recall_tokens, progress, known_models()))
@@ -94,7 +105,22 @@ def _gather(args: argparse.Namespace) -> Report:
         with live_progress() as progress:
             benchmark = attempt(lambda: bench(target, settings, progress))
         findings += benchmark.findings if benchmark else ()
-    return Report(checkup.as_json() if checkup else None, checks, benchmark, findings, selftests)
+    report = Report(checkup.as_json() if checkup else None, checks, benchmark, findings, selftests)
+    if checkup is None:
+        return report.without("the host's checkup", "see the findings")
+    return _with_limits(report, served, args) if on_spark else report
+
+
+def _with_limits(report: Report, served: str | None, args: argparse.Namespace) -> Report:
+    server = look_up(served) if served else None
+    name = served or next((test.recipe for test in report.selftests), None)
+    if args.quick or report.interrupted:
+        report = report.without("the kernels' benchmark", "--quick" if args.quick else "interrupted")
+    elif name is None:
+        report = report.without("the kernels' benchmark", "no recipe of ours is serving")
+    else:
+        report = with_kernels(report, name, may_pause=args.pause_server)
+    return with_budget(report, server)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -110,7 +136,8 @@ def execute(args: argparse.Namespace) -> int:
     if report.smoke and not report.smoke.passed:
         failed = [outcome.check for outcome in report.smoke.outcomes if outcome.status == "failed"]
         say(f"Failed smoke checks: {', '.join(failed)}." if failed else "No smoke check applied.")
+    say(report.verdict)
     say("Read the report, then attach it to an issue. Nothing has been sent.")
-    if report.bench and report.bench.interrupted:
+    if report.interrupted:
         return 130
     return 0 if report.passed else 1

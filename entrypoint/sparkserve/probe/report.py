@@ -2,15 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sparkserve.base.findings import Finding, has_errors
 from sparkserve.probe.bench import Settings
+from sparkserve.probe.limits.budget import Budget
+from sparkserve.probe.limits.kernels import KernelRun
 from sparkserve.probe.markdown import (
     benchmark_markdown,
+    escape,
     facts_list,
     findings_markdown,
+    folded,
     literal,
     selftest_markdown,
     smoke_markdown,
@@ -33,9 +37,36 @@ class Report:
     findings: Sequence[Finding]
     selftests: Sequence[SelftestResult] = ()
     """The last one of each recipe on this host."""
+    kernels: KernelRun | None = None
+    budget: Budget | None = None
+    left_out: Sequence[str] = ()
+    """The parts that applied and were not run, each with its reason."""
+
+    def without(self, part: str, reason: str) -> "Report":
+        return replace(self, left_out=[*self.left_out, f"{part} ({reason})"])
+
+    @property
+    def interrupted(self) -> bool:
+        return any(finding.code == "interrupted" for finding in self.findings)
+
+    @property
+    def skipped(self) -> list[str]:
+        outcomes = self.smoke.outcomes if self.smoke else []
+        count = sum(outcome.status == "skipped" for outcome in outcomes)
+        return [f"{count} of {len(outcomes)} smoke checks"] * bool(count) + list(self.left_out)
+
+    @property
+    def verdict(self) -> str:
+        skipped = f" Skipped: {'; '.join(self.skipped)}." if self.skipped else ""
+        if not self.passed:
+            return f"Not everything passed.{skipped}"
+        return (
+            f"Nothing failed, but not everything was checked.{skipped}" if skipped else "Everything passed."
+        )
 
     @property
     def passed(self) -> bool:
+        """Whether all that ran has passed."""
         parts = (
             self.smoke and self.smoke.passed and self.bench and all(test.passed for test in self.selftests)
         )
@@ -45,15 +76,17 @@ class Report:
         return {
             "format": 1,
             "passed": self.passed,
+            "skipped": self.skipped,
             "findings": [finding.as_json() for finding in self.findings],
             "doctor": self.doctor,
             "selftests": [test.as_json() for test in self.selftests],
             "smoke": self.smoke and self.smoke.as_json(),
             "bench": self.bench and self.bench.model_dump(mode="json"),
+            "budget": self.budget and asdict(self.budget),
+            "kernels": self.kernels and self.kernels.model_dump(mode="json"),
         }
 
     def markdown(self) -> str:
-        verdict = "Everything passed." if self.passed else "Not everything passed."
         host = {
             name: value for name, value in (self.doctor or {}).items() if name not in ("format", "findings")
         }
@@ -66,12 +99,14 @@ class Report:
             **({"Self-test": "\n\n".join(tests)} if tests else {}),
             "Smoke": self.smoke and smoke_markdown(self.smoke.outcomes),
             "Bench": self.bench and benchmark_markdown(self.bench),
-            "Doctor": facts_list(host),
+            **({"Byte budget": self.budget.markdown()} if self.budget else {}),
+            **({"Kernels": self.kernels.markdown()} if self.kernels else {}),
+            "Doctor": host and folded("The host's facts, with sizes in bytes", facts_list(host)),
             # On one line and last, which is where `bench compare` looks. No line of it can close the fence.
-            "Data": f"```json\n{json.dumps(self.as_json())}\n```",
+            "Data": folded("JSON", f"```json\n{json.dumps(self.as_json())}\n```"),
         }
         title = "# sparkserve report" + (f": {literal(self.smoke.model)}" if self.smoke else "")
         body = (
             f"## {heading}\n\n{text or 'Not run: see the findings.'}" for heading, text in sections.items()
         )
-        return "\n\n".join([title, verdict, *body]) + "\n"
+        return "\n\n".join([title, escape(self.verdict), *body]) + "\n"

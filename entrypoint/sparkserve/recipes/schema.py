@@ -24,6 +24,11 @@ class Part(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
+class StepBytes(Part):
+    drafted: int = Field(ge=0, description="Tokens drafted in each step. 0 is without a drafter.")
+    gb: float = Field(gt=0, description="The GB of weights that one step of one stream reads.")
+
+
 class Weights(Part):
     repo: Text = Field(pattern=r"^[^\s-]", description="A Hugging Face repository, or an absolute path.")
     revision: Text | None = Field(None, description="The commit. Unset, the first download's is kept.")
@@ -34,6 +39,7 @@ class Weights(Part):
     architecture: Text | None = Field(None, description="From config.json. MODEL_PATH must hold the same.")
     heads: int | None = Field(None, ge=1, description="Attention heads, for checks before any download.")
     max_context: int | None = Field(None, ge=1, description="The model's own limit, for the same checks.")
+    byte_budget: list[StepBytes] = Field([], description="On one Spark. `report` compares the speed with it.")
 
 
 class Image(Part):
