@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
+import socket
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 REPO = "org/model"
 
@@ -32,7 +34,11 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []  # (path, first byte)
         self.token = None  # set to gate the repository
         self.served_instead = {}  # path: wrong content
-        self.statuses = {}  # path: statuses to answer with first
+        self.statuses = {}  # a path, "revision" or "tree": statuses to answer with first
+        self.silences = {}  # the same: how many requests get no answer at all
+        self.retry_after = None  # the header of those statuses
+        self.drop_every = None  # bytes of a file to send on each connection
+        self.page_size = 1000
         self.stall_at = {}  # path: bytes to send before hanging until `resume`
         self.drop_at = {}  # path: bytes to send before hanging up, once
         self.resume = threading.Event()
@@ -41,6 +47,18 @@ class MockHub(ThreadingHTTPServer):
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         return self
+
+    @contextmanager
+    def away(self):
+        """Cut the transfers that stall, and refuse every connection until the block ends."""
+        self.shutdown()
+        self.socket.close()
+        self.resume.set()
+        try:
+            yield
+        finally:
+            self.socket = socket.create_server(self.server_address)
+            self.__enter__()
 
     def __exit__(self, *_):
         self.resume.set()
@@ -70,6 +88,13 @@ class _Handler(BaseHTTPRequestHandler):
         if route is None:
             return self._send(401, headers={"X-Error-Code": "RepoNotFound"})
         kind, revision, name = route.groups()
+        subject = name if kind == "resolve" else kind
+        if self.command == "GET" and hub.silences.get(subject):
+            hub.silences[subject] -= 1
+            return self.rfile.read()  # until the client hangs up
+        if self.command == "GET" and hub.statuses.get(subject):
+            headers = {"Retry-After": hub.retry_after} if hub.retry_after else {}
+            return self._send(hub.statuses[subject].pop(0), headers=headers)
         commit = hub.main if revision == "main" else revision
         if commit not in hub.commits:
             return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
@@ -78,20 +103,25 @@ class _Handler(BaseHTTPRequestHandler):
         if kind == "revision":
             return self._send(200, json.dumps({"id": REPO, "sha": commit}).encode())
         if kind == "tree":
-            return self._send(200, json.dumps([_listed(*file, allowed) for file in files.items()]).encode())
+            return self._send_page([_listed(*file, allowed) for file in files.items()])
         if not allowed:
             return self._send(401, headers={"X-Error-Code": "GatedRepo"})
         return self._send_file(commit, name, files[name])
 
     do_HEAD = do_GET
 
+    def _send_page(self, entries):
+        hub, url = self.server, urlsplit(self.path)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        end = start + hub.page_size
+        more = {"Link": f'<{hub.url}{url.path}?cursor={end}>; rel="next"'} if entries[end:] else {}
+        return self._send(200, json.dumps(entries[start:end]).encode(), more)
+
     def _send_file(self, commit, name, content):
         hub = self.server
         headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(name, content)}"'}
         if self.command == "HEAD":
             return self._send(200, content, headers, limit=0)
-        if hub.statuses.get(name):
-            return self._send(hub.statuses[name].pop(0))
         content = hub.served_instead.get(name, content)
         wanted = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
         start = int(wanted[1]) if wanted and hub.honours_ranges else 0
@@ -99,7 +129,8 @@ class _Handler(BaseHTTPRequestHandler):
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
         stall = hub.stall_at.pop(name, None)
-        self._send(206 if start else 200, content[start:], headers, stall or hub.drop_at.pop(name, None))
+        limit = stall or hub.drop_at.pop(name, hub.drop_every)
+        self._send(206 if start else 200, content[start:], headers, limit)
         return stall and hub.resume.wait(60)
 
     def _send(self, status, body=b"", headers=None, limit=None):

@@ -34,8 +34,8 @@ class Hub:
         self._report, self._patient = report, patient
         self._has_xet = not any(is_on(each, "HF_HUB_DISABLE_XET") for each in (env, os.environ))
         self._prefers_xet = self._has_xet and is_on(env, "HF_XET_HIGH_PERFORMANCE")
-        self._listing_timeout = _seconds(env, "HF_HUB_ETAG_TIMEOUT")
-        self._download_timeout = _seconds(env, "HF_HUB_DOWNLOAD_TIMEOUT")
+        self._listing_timeout = _seconds(env, "HF_HUB_ETAG_TIMEOUT", at_most=60)
+        self._download_timeout = _seconds(env, "HF_HUB_DOWNLOAD_TIMEOUT", at_most=600)
         endpoint = env.get("HF_ENDPOINT", "").strip().rstrip("/") or None
         self._api = HfApi(endpoint=endpoint, token=self._token or False, library_name="sparkserve")
         self._headers = build_hf_headers(token=self._token or False, library_name="sparkserve")
@@ -58,7 +58,8 @@ class Hub:
         url: str | None = f"{self._api.endpoint}/api/models/{quote(self._repo)}/tree/{commit}?recursive=true"
         while url:
             page = self._retrying(partial(self._get, url))
-            yield from (RepoFile(**item) for item in page.json() if item["type"] == "file")
+            files = (item for item in page.json() if item["type"] == "file")
+            yield from (RepoFile(**item) for item in files)  # type: ignore[no-untyped-call]
             url = page.links.get("next", {}).get("url")
 
     def _get(self, url: str) -> httpx2.Response:
@@ -120,11 +121,11 @@ class Hub:
                     advance(-start)
                 for chunk in response.iter_bytes():
                     advance(file.write(chunk))
+                    file.flush()  # Ctrl-C does not wait for this thread.
                     if file.tell() > entry.size:
                         return  # Not the listed file, as its hash will show.
                 if file.tell() < entry.size and "Content-Length" not in response.headers:
                     raise retry.Interrupted(f"{entry.path} ended after {file.tell()} of {entry.size} bytes")
-            file.flush()
             os.fsync(file.fileno())
 
     def _retrying(self, call: Callable[[], _Result], reached: Callable[[], int] = lambda: 0) -> _Result:
@@ -191,8 +192,9 @@ class Hub:
         )
 
 
-def _seconds(env: Mapping[str, str], name: str) -> int:
+def _seconds(env: Mapping[str, str], name: str, *, at_most: int) -> int:
+    """Read a deadline. Other tools are given a huge one to mean none, and here every call has one."""
     text = env.get(name, str(_TIMEOUT_SECONDS)).strip()
-    if not (text.isdecimal() and len(text) < 7 and int(text)):
+    if not (text.isdecimal() and len(text) < 20 and int(text)):
         raise refuse("bad-setting", f"{name}={text[:80]} is not a time", "Give whole seconds, such as 30.")
-    return int(text)
+    return min(int(text), at_most)

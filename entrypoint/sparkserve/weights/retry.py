@@ -46,7 +46,7 @@ def may_pass(problem: Exception) -> bool:
 
 
 def retrying(call: Callable[[], _Result], policy: Retry, report: Say, reached: Callable[[], int]) -> _Result:
-    """Call until it succeeds or the policy is spent. The policy starts anew whenever `reached` sets a record."""
+    """Call until it succeeds or the policy is spent. It starts anew whenever `reached` sets a record."""
     retry, record = policy, reached()
     while True:
         try:
@@ -61,8 +61,8 @@ def retrying(call: Callable[[], _Result], policy: Retry, report: Say, reached: C
             except MaxRetryError:
                 raise problem from None
             pause = max(retry.get_backoff_time(), _requested_pause(problem, retry))
-            if pause:
-                report(f"The Hub did not deliver ({describe(problem)}). Trying again in {pause:g} s.")
+            when = f" in {pause:g} s" if pause else ""
+            report(f"The Hub did not deliver ({describe(problem)}). Trying again{when}.")
         time.sleep(pause)
 
 

@@ -1,6 +1,7 @@
-"""Fetches one whole file through huggingface_hub, which uses Xet, and gives up on a transfer that stands still."""
+"""Fetches one whole file through huggingface_hub's Xet, and gives up on a transfer that stands still."""
 
 import errno
+import os
 import shutil
 import tempfile
 import threading
@@ -14,13 +15,16 @@ from typing import Any
 from huggingface_hub import errors
 
 from sparkserve.base.console import Advance
+from sparkserve.base.paths import cache_root
 from sparkserve.weights.retry import Interrupted
 
 STALL_SECONDS = 300.0
 
 
 def fetch_whole(download: Callable[..., object], target: Path, advance: Advance) -> None:
-    """`download` is `hf_hub_download` with the file chosen. The library keeps nothing of a broken transfer."""
+    """Fetch `target` from its first byte. `download` is `hf_hub_download` with the file chosen."""
+    # Not the one in HF_HOME, which a root container may own.
+    os.environ.setdefault("HF_XET_CACHE", str(cache_root() / "xet"))
     scratch = target.with_suffix(".whole")
     target.unlink(missing_ok=True)
     if scratch.exists():

@@ -7,10 +7,11 @@ import sys
 import time
 
 import pytest
-from huggingface_hub.constants import DOWNLOAD_CHUNK_SIZE
 
 from tests.support.checkpoints import FIRST, checkpoint_files, safetensors_bytes, write_checkpoint
 from tests.support.mock_hub import REPO
+
+KEPT = 2**20
 
 
 @pytest.fixture
@@ -44,12 +45,12 @@ def download(env, tmp_path):
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_stopped_download_resumes_inside_the_file_and_at_its_commit(hub, download, tmp_path, stop, status):
-    shard = safetensors_bytes({"a": DOWNLOAD_CHUNK_SIZE + 4096})
+    shard = safetensors_bytes({"a": 2 * KEPT})
     commit = hub.publish({**checkpoint_files(), FIRST: shard})
     partial = f"hf/hub/*/sparkserve/partial/{hashlib.sha256(shard).hexdigest()}"
-    hub.stall_at[FIRST] = DOWNLOAD_CHUNK_SIZE + 1
+    hub.stall_at[FIRST] = KEPT
     first, deadline = download(), time.monotonic() + 60
-    while DOWNLOAD_CHUNK_SIZE not in map(os.path.getsize, tmp_path.glob(partial)):
+    while KEPT not in map(os.path.getsize, tmp_path.glob(partial)):
         assert first.poll() is None, first.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -65,7 +66,7 @@ def test_a_stopped_download_resumes_inside_the_file_and_at_its_commit(hub, downl
         (REPO, commit),
         (f"{REPO}-draft", newer),
     ]
-    assert (FIRST, DOWNLOAD_CHUNK_SIZE) in hub.downloads
+    assert (FIRST, KEPT) in hub.downloads
 
 
 def test_a_local_model_is_not_downloaded_and_a_refusal_is_json(hub, download, tmp_path):

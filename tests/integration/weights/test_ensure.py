@@ -204,13 +204,41 @@ def test_a_partial_file_is_used_where_it_can_be(hub, env, cached, kept, honours_
     assert hub.downloads == [(FIRST, start) for start in starts]
 
 
-def test_a_dropped_connection_and_server_errors_are_ridden_out(hub, env, monkeypatch):
-    monkeypatch.setattr(hub_module, "_RETRY_PAUSES", (0, 0))
-    hub.drop_at[FIRST], hub.statuses[SECOND] = 2000, [503, 500]
+@pytest.mark.parametrize("subject", ["revision", "tree", FIRST])
+def test_every_call_outlasts_a_busy_hub_and_a_silent_one(hub, env, subject):
+    hub.silences[subject], hub.statuses[subject], hub.page_size = 1, [429, 503], 2
+    hasty = {**env, "HF_HUB_ETAG_TIMEOUT": "1", "HF_HUB_DOWNLOAD_TIMEOUT": "1"}
+    assert contents(ensure_weights(MODEL, hasty).folder) == checkpoint_files()
+    assert (hub.silences[subject], hub.statuses[subject]) == (0, [])
+
+
+def test_a_hub_that_keeps_limiting_requests_is_not_blamed_on_the_network(hub, env):
+    hub.statuses["revision"] = [429] * 4
+    finding = refusal(MODEL, env)
+    assert finding.code == "hub-unreachable" and "limits requests" in finding.fix
+
+
+def test_a_connection_that_keeps_dropping_gets_further_each_time(hub, env):
+    hub.drop_every, size = 500, len(checkpoint_files()[FIRST])
     assert contents(ensure_weights(MODEL, env).folder) == checkpoint_files()
+    starts = [start for name, start in hub.downloads if name == FIRST]
+    assert starts == list(range(0, size, 500)) and len(starts) > 4  # more than the policy's tries
+
+
+def test_drops_that_bring_nothing_new_spend_the_policy(hub, env):
+    hub.drop_every, hub.honours_ranges = 500, False
+    assert refusal(MODEL, env).code == "hub-unreachable"
+
+
+def test_a_file_that_needs_xet_is_refused_before_any_download_where_xet_is_off(hub, env, monkeypatch):
+    monkeypatch.setattr(hub_module, "constants", SimpleNamespace(MAX_HTTP_DOWNLOAD_SIZE=1000))
+    assert refusal(MODEL, {**env, "HF_HUB_DISABLE_XET": "1"}).code == "xet-needed"
+    assert not hub.downloads
 
 
 def test_a_file_too_large_for_plain_http_goes_through_the_library(hub, env, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
+    monkeypatch.setenv("HF_XET_CACHE", f"{env['HF_HOME']}/xet")
     monkeypatch.setattr(hub_module, "constants", SimpleNamespace(MAX_HTTP_DOWNLOAD_SIZE=1000))
     assert contents(ensure_weights(MODEL, env).folder) == checkpoint_files()
     assert not list(hub_cache(env).glob("*/sparkserve/partial/*"))
@@ -227,7 +255,7 @@ def test_a_disk_that_fills_up_is_explained(hub, env, monkeypatch):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(hub_module, "http_get", full)
+    monkeypatch.setattr(hub_module.Hub, "_resume", full)
     assert "filled up" in refusal(MODEL, env).message
 
 
