@@ -2,16 +2,15 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import scripted_engine
 from tests.support.checkout import Compose
 from tests.support.checkpoints import write_checkpoint
+from tests.support.contained import scripted_mounts
 from tests.support.scripted_driver import libcuda
 from tests.support.serving import DEMO_MODEL, assert_chats, free_port
 from tests.support.supervised import eventually
@@ -85,11 +84,8 @@ def stand_in_spark(compose, tmp_path):
     """A GB10 on the PCI bus, a stand-in driver that shares the host's memory, and the scripted engine."""
     (tmp_path / "pci" / "gpu").mkdir(parents=True)
     (tmp_path / "pci" / "gpu" / "uevent").write_text("DRIVER=nvidia\nPCI_ID=10DE:2E12\n")
-    engine = shutil.copy(scripted_engine.__file__, tmp_path)
-    (tmp_path / "vllm").write_text(f'#!/bin/sh\nexec python -S {engine} "$@"\n')
-    (tmp_path / "vllm").chmod(0o755)
     meminfo = f"{tmp_path}/meminfo:/proc/meminfo:ro"
-    mounts = [meminfo, f"{tmp_path}:{tmp_path}:ro", f"{tmp_path}/vllm:/opt/venv/bin/vllm:ro"]
+    mounts = [meminfo, *scripted_mounts(tmp_path)]
     override = compose.checkout / "compose.override.yaml"
     override.write_text(
         "services:\n"

@@ -21,6 +21,8 @@ from sparkserve.protocol.state import boot_logs, read_state
 from sparkserve.recipes.catalogue import load_recipe
 from sparkserve.weights.ensure import ensure_weights
 from sparkserve.weights.needs import weights_of
+from tests.support import scripted_engine
+from tests.support.scripted_nodes import write_program
 from tests.support.serving import BASE_IMAGE, BOOT_PATIENCE, DEMO_MODEL, ROOT, Cli, free_port
 from tests.support.supervised import eventually
 
@@ -35,6 +37,14 @@ def docker(*words):
     done = subprocess.run(["docker", *map(str, words)], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def scripted_mounts(folder):
+    """The volumes that put the scripted engine in vLLM's place. It may write to `folder`."""
+    write_program(folder / "vllm", f'#!/bin/sh\nexec python -S {folder}/engine.py "$@"\n')
+    shutil.copy(scripted_engine.__file__, folder / "engine.py")
+    folder.chmod(0o777)
+    return [f"{folder}:{folder}", f"{folder}/vllm:/opt/venv/bin/vllm:ro"]
 
 
 def _as_ordinary_user():
@@ -92,11 +102,19 @@ class User:
         (self.checkout / "compose.override.yaml").write_text(yaml.safe_dump(document))
 
     def start(self, *words, status=0, **settings):
-        self.key = settings.get("API_KEY")
+        self.key = settings.get("API_KEY") if status == 0 else self.key
         # Other work on the machine must not trip the guard, and a busy one needs longer to stop.
         settings = {"MEMORY_GUARD_MIB": 1, "STOP_TIMEOUT": 20, "RESTART_DELAY": 0, **settings}
         self.cli.env_file.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
         return self.cli.run("run", "demo", "--solo", "-d", "--port", self.port, *words, status=status)
+
+    def is_refused_and_still_served(self, *words, **settings):
+        """Try a start that cannot work, and return what the launcher said."""
+        before = self.inspect()["State"]["StartedAt"]
+        said = self.start(*words, status=1, **settings).stderr
+        assert "Stopping" not in said and self.inspect()["State"]["StartedAt"] == before, said
+        assert self.knows_paris()
+        return said
 
     @property
     def containers(self):

@@ -78,7 +78,9 @@ echo "$*" >> docker.log
 case "$1 $2" in
     info*) echo '{"ServerVersion": "28.0.0", "Runtimes": {"nvidia": {}}}' ;;
     "compose version") echo 2.40.1 ;;
-    "compose --"*) case $* in *" config --quiet "*) cat > /dev/null; exit ;; esac
+    "compose --"*) case $* in *" run --rm "*)
+            cat > /dev/null; if cat "verdict-${DOCKER_HOST##*/}" 2> /dev/null; then exit 1; fi; exit 0 ;;
+        esac
         cat > "override-${DOCKER_HOST##*/}.yaml"; echo 'scripted nodes run nothing' >&2; exit 1 ;;
     "system dial-stdio") exec PYTHON -I -S ENGINE_API ;;
     "image inspect") cat image.json || { echo '[]'; exit 1; } ;;

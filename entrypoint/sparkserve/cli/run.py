@@ -40,6 +40,13 @@ def execute(args: argparse.Namespace) -> int:
     if only_fetching and not args.solo:
         request = replace(request, assume_nodes=True)
     plan = with_model_checks(make_plan(request))
+    if not (args.dry_run or args.json) and (plan.launch and plan.launch.recipe.script_mods):
+        from sparkserve.cli import source
+
+        if source.offer_sources(request, plan):
+            plan = with_model_checks(make_plan(request))
+        if plan.ok and (args.build_only or not args.download_only):
+            source.ask_about_scripts(plan)
     if args.dry_run or not plan.ok:
         return _report(plan, args)
     return _fetch_and_serve(request, plan, args)

@@ -17,6 +17,7 @@ from sparkserve.container.lock_drift import check_versions
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import keeping_file_access
 from sparkserve.protocol.spec import SPEC_VARIABLE, NodeSpec
+from sparkserve.protocol.state import HOLDS_WITHOUT_STATE, TRY_AGAIN
 from sparkserve.recipes.mods import selftest_mod
 from sparkserve.settings import rules
 
@@ -71,17 +72,25 @@ def _from_launcher() -> Validation:
 
 
 def _from_settings(reference: str | None) -> Validation:
+    from sparkserve.models.checks import with_model_checks
+    from sparkserve.models.lookup import with_model_recipe
     from sparkserve.plan.planner import make_plan
     from sparkserve.plan.request import read_request
+    from sparkserve.recipes.kept import check_kept_under_compose, read_kept
 
     folder = user.PROJECT if user.in_our_container() else Path.cwd()
-    request = read_request(reference, os.environ, folder=folder)
+    request = with_model_recipe(read_request(reference, os.environ, folder=folder), reference)
     if user.in_our_container():
         # A service that names its own recipe has no label from RECIPE.
         shared = [entry for entry in request.entries if reference is None or entry.name != "RECIPE"]
-        conflicts = rules.check_under_compose(shared, os.environ)
+        kept = read_kept(request.name, folder)[0]
+        conflicts = [
+            *rules.check_under_compose((entry for entry in shared if entry not in kept), os.environ),
+            *check_kept_under_compose(kept, os.environ),
+        ]
         request = replace(request, findings=[*map(_for_compose, request.findings), *conflicts])
     plan = make_plan(replace(request, solo=True, image="no-docker", look_at_paths=True))
+    plan = with_model_checks(plan)
     if plan.launch is None:
         return Validation(plan.name, None, os.environ, plan.findings)
     node = plan.launch.nodes[0]
@@ -135,7 +144,7 @@ def stay_down(problem: Exception, say: Say) -> int:
     signals = {signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     say("\n".join(map(str, _findings_of(problem))))
-    say("The container stays up, unhealthy. To try again, run `docker compose restart vllm`.")
+    say(f"{HOLDS_WITHOUT_STATE} {TRY_AGAIN}")
     signal.sigwait(signals)
     return 0
 

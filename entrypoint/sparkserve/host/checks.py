@@ -65,7 +65,6 @@ def with_port_owner(findings: Iterable[Finding], launch: Launch) -> list[Finding
 
 def check_host(launch: Launch, needs: Needs, say: Say) -> None:
     """Refuse if the doctor finds an error on this machine, and otherwise say its warnings."""
-    check_cache(weights_of(launch.recipe, launch.nodes[0].argv), launch.host_env)
     findings = with_port_owner(before_start(needs, launch.host_env), launch)
     if has_errors(findings):
         raise Refusal(*findings)
@@ -78,6 +77,11 @@ def check_model_folder(launch: Launch) -> None:
     if (folder := model_folder(launch)) and not os.path.exists(folder):
         fix = "Set MODEL_PATH to the folder with config.json, or mount it there with -v."
         raise refuse("model-path", f"{folder} is not a folder", fix)
+
+
+def check_weights_cache(launch: Launch) -> None:
+    """Refuse a cache that this user cannot read the weights from, or fetch them into."""
+    check_cache(weights_of(launch.recipe, launch.nodes[0].argv), launch.host_env)
 
 
 def check_can_be_passed(launch: Launch) -> None:
@@ -100,11 +104,19 @@ def check_can_be_passed(launch: Launch) -> None:
 
 
 def check_address(launch: Launch) -> None:
-    """Refuse an address to listen on that this machine does not have."""
+    """Refuse an address to listen on that this machine does not have, or a port that is kept for root."""
+    # Docker's own process listens on a published port.
+    port = launch.port if launch.port < socket.IPPORT_RESERVED and not launch.container.ports else 0
     try:
         with socket.socket(socket.AF_INET6 if ":" in launch.host else socket.AF_INET) as trial:
-            trial.bind((launch.host, 0))
+            trial.bind((launch.host, port))
+    except PermissionError:
+        raise refuse(
+            "cannot-listen", f"this user may not listen on port {port}", "Set PORT above 1023."
+        ) from None
     except OSError as problem:
+        if problem.errno == errno.EADDRINUSE:
+            return  # the doctor names its owner
         if problem.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
             raise
         fix = "Set BIND_ADDRESS to one that `ip address` lists, or to 0.0.0.0 for all of them."

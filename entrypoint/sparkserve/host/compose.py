@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ from typing import Any
 import yaml
 
 from sparkserve.base.entries import redact, secrets_of
-from sparkserve.base.findings import Finding, error, refuse, warning
+from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.base.paths import project_root, state_root, working_folder
 from sparkserve.host.mounts import flag_files as flag_files
-from sparkserve.host.mounts import model_folder, mounts
+from sparkserve.host.mounts import model_folder, mounts, with_colons
 from sparkserve.host.servers import RECIPE_LABEL
 from sparkserve.image import docker
 from sparkserve.image.tags import require_image
@@ -38,6 +39,7 @@ NO_BUILDX = warning(
 )
 
 _SERVICES = {"gpu": "vllm", "cpu": "demo"}
+_RUN_ONCE = ("run", "--rm", "--no-deps", "--no-TTY", "--interactive=false")
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,10 @@ class Site:
     @classmethod
     def local(cls, env: Mapping[str, str]) -> "Site":
         site = cls(f"{os.getuid()}:{os.getgid()}", hf_home(env), hub_cache(env), state_root())
-        for folder in (site.hf_home / "hub", site.hub_cache, site.state):
-            folder.mkdir(parents=True, exist_ok=True)  # Docker would make them for root
+        site.state.mkdir(parents=True, exist_ok=True)  # Docker would make it for root
+        for folder in (site.hf_home / "hub", site.hub_cache):
+            with suppress(PermissionError):  # a launch that needs the cache has been refused by now
+                folder.mkdir(parents=True, exist_ok=True)
         return site
 
 
@@ -104,15 +108,15 @@ def up(launch: Launch, node: NodePlan, image: str, launch_id: str, site: Site) -
     )
 
 
-def check(launch: Launch, image: str, site: Site) -> None:
-    """Have Compose read its files for the head, the user's `compose.override.yaml` among them."""
-    _run_or_refuse(
-        launch,
-        *_compose(project_name(launch.name, site.state)),
-        *("config", "--quiet", _SERVICES[launch.recipe.device]),
-        text=override(launch, launch.nodes[0], image, "", site),
-        env=_compose_environment(launch, site),
-    )
+def attempt(launch: Launch, node: NodePlan, image: str, site: Site, *words: str) -> tuple[int, str, str]:
+    """Run the entrypoint with these words in a container like the node's, beside any that serves.
+
+    Returns its status, its output and its errors.
+    """
+    env, project = _compose_environment(launch, site), project_name(launch.name, site.state)
+    _create_compile_volume(launch, env)
+    command = [*_compose(project), *_RUN_ONCE, _SERVICES[launch.recipe.device]]
+    return docker.attempt(*command, text=_for_once(launch, node, image, site, words), env=env)
 
 
 def run(launch: Launch, image: str, *words: str) -> int:
@@ -120,11 +124,8 @@ def run(launch: Launch, image: str, *words: str) -> int:
     site = Site.local(launch.host_env)
     env, project = _compose_environment(launch, site), f"{project_name(launch.name, site.state)}-once"
     _create_compile_volume(launch, env)
-    # Without the recipe's label, `stop` and `status` do not take this container for its server.
-    once = {"command": list(words), "restart": "no", "labels": _Reset(), "container_name": _Reset()}
-    document = override(launch, launch.nodes[0], image, "", replace(site, service=once))
-    command = [*_compose(project), "run", "--rm", "--no-deps", "--no-TTY", "--interactive=false"]
-    command += [f"--name={project}", _SERVICES[launch.recipe.device]]
+    document = _for_once(launch, launch.nodes[0], image, site, words)
+    command = [*_compose(project), *_RUN_ONCE, f"--name={project}", _SERVICES[launch.recipe.device]]
     with docker.start(*command, env=env, stdin=subprocess.PIPE, stdout=sys.stderr) as process:
         try:
             process.communicate(document.encode())
@@ -132,6 +133,12 @@ def run(launch: Launch, image: str, *words: str) -> int:
             docker.attempt("stop", project)  # still there only after an interruption
             process.kill()
     return process.returncode
+
+
+def _for_once(launch: Launch, node: NodePlan, image: str, site: Site, words: Sequence[str]) -> str:
+    # Without the recipe's label, `stop` and `status` do not take this container for its server.
+    once = {"command": list(words), "restart": "no", "labels": _Reset(), "container_name": _Reset()}
+    return override(launch, node, image, "", replace(site, service={**site.service, **once}))
 
 
 def _compose(project: str) -> list[str]:
@@ -153,12 +160,17 @@ def _create_compile_volume(launch: Launch, env: Mapping[str, str]) -> None:
 def _run_or_refuse(launch: Launch, *arguments: str, env: Mapping[str, str], text: str = "") -> None:
     status, _, errors = docker.attempt(*arguments, text=text, env=env)
     if status:
-        secrets = {secret for node in launch.nodes for secret in secrets_of(node.env)}
-        raise refuse(
-            "compose-failed",
-            f"Compose could not start {launch.name}: {redact(errors, secrets)}",
-            "`sparkserve doctor` checks Docker and its GPU runtime.",
-        )
+        raise Refusal(failure(launch, errors))
+
+
+def failure(launch: Launch, errors: str) -> Finding:
+    """Report what Compose said, without the launch's secrets."""
+    secrets = {secret for node in launch.nodes for secret in secrets_of(node.env)}
+    return error(
+        "compose-failed",
+        f"Compose could not start {launch.name}: {redact(errors, secrets)}",
+        "`sparkserve doctor` checks Docker and its GPU runtime.",
+    )
 
 
 class _Reset:
@@ -193,7 +205,10 @@ def override(launch: Launch, node: NodePlan, image: str, launch_id: str, site: S
         "labels": {RECIPE_LABEL: launch.name},
         "environment": {user.USER_VARIABLE: site.user, **spec_environment(launch, node, launch_id)},
         "working_dir": workdir,
-        "volumes": mounts(launch, node, workdir, site.hf_home, site.files, local=site.docker_host is None),
+        "volumes": [
+            *with_colons(site.hf_home, site.hub_cache, site.state),
+            *mounts(launch, node, workdir, site.hf_home, site.files, local=site.docker_host is None),
+        ],
         **_container_options(launch.container),
         **site.service,
     }

@@ -97,7 +97,10 @@ def stop_server(name: str) -> tuple[bool, list[Finding]]:
     """
     with claim.stopping(name) as cancelled:
         stopped, problems = ranks.stop_everywhere(name)
-        cleared = servers.mark_stopped(name)
+        try:
+            cleared = servers.mark_stopped(name)
+        except OSError as problem:  # a full disk must not keep the other recipes from being stopped
+            cleared, problems = False, [*problems, os_error(problem)]
     return cancelled or stopped or cleared, problems
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from sparkserve.base.console import Say, format_size
 from sparkserve.base.findings import Finding, Refusal, has_errors, refuse
 from sparkserve.host import compose
-from sparkserve.host.checks import check_model_folder, needs_of
+from sparkserve.host.checks import check_model_folder, check_weights_cache, needs_of
 from sparkserve.host.doctor.checkup import before_start
 from sparkserve.host.engine_image import examine
 from sparkserve.host.engine_image import image_for as image_for
@@ -43,6 +43,7 @@ def look_at_image(request: Request, launch: Launch, *, starting: bool, afresh: b
     if image and image.is_local_tag and not docker.inspect("image", image.name):
         return replace(request, image="absent")
     if starting:  # before a pull of many gigabytes
+        check_weights_cache(launch)
         findings = before_start(replace(needs_of(launch), port=None, memory_share=None), launch.host_env)
         if has_errors(findings):
             raise Refusal(*findings)
@@ -58,7 +59,7 @@ def download(launch: Launch, say: Say, *, afresh: bool = False) -> None:
         say(f"{launch.recipe.model.repo} is downloaded by the server itself, during its first boot.")
     for weights in weights_of(launch.recipe, launch.nodes[0].argv):
         if weights.repo == launch.recipe.model.repo and weights.size is None:
-            _check_fit(launch, weights)
+            _check_fit(launch, weights, say)
         snapshot = ensure_weights(
             weights, launch.host_env, repair=afresh, rehash=afresh, refresh=afresh, report=say
         )
@@ -66,7 +67,7 @@ def download(launch: Launch, say: Say, *, afresh: bool = False) -> None:
             say(str(finding))
 
 
-def _check_fit(launch: Launch, weights: Weights) -> None:
+def _check_fit(launch: Launch, weights: Weights, say: Say) -> None:
     """Refuse weights that the Hub's listing shows to be too large, for a recipe that gives no size."""
     env, nodes = launch.host_env, len(launch.nodes)
     budget = memory_budget(launch.recipe, launch.nodes[0].argv, nodes)
@@ -74,7 +75,7 @@ def _check_fit(launch: Launch, weights: Weights) -> None:
         return
     from sparkserve.weights.hub import Hub  # a start from the cache does not pay for this import
 
-    files = Hub(weights.repo, env).listing(weights.revision).without(weights.exclude).files
+    files = Hub(weights.repo, env, report=say).listing(weights.revision).without(weights.exclude).files
     shards = [entry for entry in files if entry.path.endswith(".safetensors") and "/" not in entry.path]
     # A Mistral checkpoint may hold its weights twice, and vLLM then loads only the consolidated files.
     size = sum(entry.size for entry in [e for e in shards if e.path.startswith("consolidated")] or shards)

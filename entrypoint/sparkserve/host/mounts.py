@@ -67,5 +67,15 @@ def mounts(
     return list({mount["target"]: mount for mount in found}.values())
 
 
+def with_colons(hf_home: Path, hub_cache: Path, state: Path) -> list[Mount]:
+    """Mount anew the folders of `compose.yaml` that have a colon in their names.
+
+    Docker refuses such a name for a folder that it is allowed to create.
+    """
+    folders = {user.HF_HOME: hf_home, user.HF_HOME / "hub": hub_cache, user.STATE: state}
+    return [_bind(source, str(target)) for target, source in folders.items() if ":" in str(source)]
+
+
 def _bind(source: Path, target: str, *, read_only: bool = False) -> Mount:
-    return {"type": "bind", "source": str(source), "target": target, "read_only": read_only}
+    mount = {"type": "bind", "source": str(source), "target": target, "read_only": read_only}
+    return {**mount, "bind": {"create_host_path": False}} if ":" in str(source) else mount

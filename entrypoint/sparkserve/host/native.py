@@ -46,6 +46,20 @@ def run(launch: Launch, venv: Path, *words: str) -> int:
             raise
 
 
+def attempt(launch: Launch, venv: Path, *words: str) -> tuple[int, str, str]:
+    """Run the entrypoint with these words, and return its status, its output and its errors."""
+    done = subprocess.run(
+        [*_entrypoint(venv), *words],
+        env=_environment(launch, venv, "", state_root()),
+        cwd=working_folder(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    return done.returncode, done.stdout, done.stderr
+
+
 def _entrypoint(venv: Path) -> list[str]:
     return [str(venv / "bin" / "python"), "-P", "-m", "sparkserve", "entrypoint"]
 

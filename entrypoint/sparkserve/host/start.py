@@ -5,20 +5,21 @@ makes a transaction of these steps.
 """
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 from sparkserve.base.console import Say
 from sparkserve.base.entries import Entry, secrets_of
 from sparkserve.base.findings import Refusal, refuse, warning
-from sparkserve.base.paths import state_root, working_folder
+from sparkserve.base.paths import run_command, state_root, working_folder
 from sparkserve.base.trace import hide
 from sparkserve.host import (
     checkpoint,
     checks,
     claim,
     compose,
+    entry_check,
     fetch,
     history,
     native,
@@ -30,10 +31,12 @@ from sparkserve.host.cluster import steps as cluster_steps
 from sparkserve.host.cluster.steps import Cluster, FirstCheck
 from sparkserve.host.cluster.sync.image import StoredImage
 from sparkserve.host.difference import differences, differences_from_record
+from sparkserve.host.doctor.judge import Needs
 from sparkserve.host.history import History, StoredLaunch
 from sparkserve.host.waiting import Started, await_supervisor, last_words
 from sparkserve.image import docker
 from sparkserve.image.venv import ensure_engine_venv
+from sparkserve.models.checks import check_before_download
 from sparkserve.plan.launch import Launch, Plan
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
@@ -87,6 +90,7 @@ def prepare(
     if launch_id := _running_alone(launch, want_native):
         return None, _leave_running(launch, launch_id, say)
     in_container, first_check = _check(launch, request, want_native, say, warn)
+    check_before_download(launch, warn)
     prepared = _fetch(launch, in_container, first_check, say, warn)
     # A cluster can be compared only now that its image and its links are known.
     if prepared.cluster and (launch_id := cluster_steps.running_launch(prepared.cluster)):
@@ -95,22 +99,26 @@ def prepare(
 
 
 def prepare_stored(stored: StoredLaunch, say: Say, warn: Say) -> Prepared:
-    """Check a stored launch as a new one would be, but on the image or the venv that it had."""
+    """Check a stored launch as a new one would be, but on the image or the venv that it had.
+
+    The free memory is left to the supervisor, which waits for what a failed engine is still giving back.
+    """
     launch, runtime = history.revived(stored.launch), stored.runtime
     _hide_secrets(launch)
     if not (
         (runtime / "bin/python").exists() if isinstance(runtime, Path) else docker.inspect("image", runtime)
     ):
         message = f"that launch of {launch.name} ran on {runtime}, which has been removed"
-        raise refuse("no-earlier-launch", message, "Start the recipe with ./run-recipe.sh.")
+        raise refuse("no-earlier-launch", message, f"Start the recipe with {run_command()}.")
     _check_files(launch)
     fetch.download(launch, say)
     if stored.unplaced is None:
-        _check_beside_earlier(launch, isinstance(runtime, str), warn)
+        needs = checks.needs_of(launch, container=isinstance(runtime, str))
+        _check_beside_earlier(launch, replace(needs, memory_share=None), warn)
         return Prepared(launch, runtime, None)
     request = Request(launch.name, None, [Entry(name, value, "-e") for name, value in stored.given.items()])
     unplaced, image = history.revived(stored.unplaced), StoredImage.here(str(runtime))
-    checkup = cluster_steps.check(request, unplaced, image, warn)
+    checkup = cluster_steps.check(request, unplaced, image, warn, memory=False)
     return Prepared(
         launch, runtime, Cluster(request, Plan(launch.name, launch, ()), checkup, image, unplaced)
     )
@@ -124,7 +132,9 @@ def stage(prepared: Prepared, say: Say) -> Staged:
     if isinstance(prepared.runtime, str):
         checkpoint.check_links(launch)
         if old.running:
-            compose.check(launch, prepared.runtime, sites[0])
+            entry_check.in_containers(launch, prepared.runtime, sites)
+    elif old.running:
+        entry_check.natively(launch, prepared.runtime)
     try:
         known = history.read_history(launch.name)
     except Refusal as refusal:
@@ -225,20 +235,21 @@ def _check(
             raise ValueError("a start on several nodes needs the request that its launch was planned from")
         return True, cluster_steps.check_first(request, launch, say, warn)
     in_container = not want_native and fetch.may_use_container(launch, say)
-    _check_beside_earlier(launch, in_container, warn)
+    _check_beside_earlier(launch, checks.needs_of(launch, container=in_container), warn)
     return in_container, None
 
 
 def _check_files(launch: Launch) -> None:
     checks.check_model_folder(launch)
     checkpoint.check_local_model(launch)
+    checks.check_weights_cache(launch)
     checks.check_can_be_passed(launch)
     checks.check_address(launch)
     checks.check_state_folder(launch.name)
 
 
-def _check_beside_earlier(launch: Launch, in_container: bool, warn: Say) -> None:
-    needs, old = checks.needs_of(launch, container=in_container), servers.look_up(launch.name)
+def _check_beside_earlier(launch: Launch, needs: Needs, warn: Say) -> None:
+    old = servers.look_up(launch.name)
     holds = old.running or launch.name in native_processes.by_recipe()
     checks.check_host(launch, checks.beside(old, needs) if holds else needs, warn)
 

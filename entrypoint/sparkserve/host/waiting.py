@@ -10,7 +10,7 @@ from sparkserve.base.findings import Finding, Refusal, refuse
 from sparkserve.host import servers
 from sparkserve.host.logs import Piece, head_log
 from sparkserve.image import docker
-from sparkserve.protocol.state import State, is_supervised, read_state
+from sparkserve.protocol.state import HOLDS_WITHOUT_STATE, State, is_supervised, read_state
 
 _POLL = 0.25
 SUPERVISOR_PATIENCE = 180
@@ -63,14 +63,15 @@ def _own_state(started: Started) -> State | None:
 
 
 def last_words(name: str) -> str | None:
-    """Return the output of a recipe's container that has ended, and remove it. None while it runs."""
+    """Return the output of a recipe's container that has given up, and remove it. None while it starts."""
     for container in servers.containers(name):
         details = docker.inspect("container", container)
-        if details and details["State"]["Status"] == "running" and not details["RestartCount"]:
-            return None
         _, output, errors = docker.attempt("logs", "--tail=30", container)
+        first_run = details and details["State"]["Status"] == "running" and not details["RestartCount"]
+        if first_run and HOLDS_WITHOUT_STATE not in output + errors:
+            return None
         docker.attempt("rm", "--force", container)  # it never reached the supervisor, which prevents loops
-        return output + errors
+        return (output + errors).partition(HOLDS_WITHOUT_STATE)[0]
     return "The container is gone."
 
 

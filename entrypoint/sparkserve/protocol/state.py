@@ -19,6 +19,9 @@ STATE_FILE = "state.json"
 LOCK_FILE = "supervisor.lock"
 LOG_FOLDER = "logs"
 FIRST_FAILURE_LOG = "first-failure.log"
+HOLDS_WITHOUT_STATE = "No state could be saved. The container stays up, unhealthy."
+"""In a container's output, tells the launcher that no state file is coming."""
+TRY_AGAIN = "To try again, run the recipe again, or under plain Compose `docker compose restart vllm`."
 _MAX_BYTES = 1 << 20
 
 Status = Literal["starting", "ready", "restarting", "failed", "stopping", "stopped"]
@@ -67,10 +70,14 @@ class State:
     failed_before: bool = False
     """The first failure's log belongs to trouble that is not over, and must not be replaced."""
     models: list[str] = field(default_factory=list)
+    route: str = ""
+    """The key of `routes.ROUTES` at which the model answered. An earlier release's supervisor gives none."""
     findings: list[Finding] = field(default_factory=list)
     """Warnings, and the errors behind `failed` or `restarting`."""
     last_failure: list[Finding] = field(default_factory=list)
     """Why the server last went down, kept after it has come back."""
+    memory_floor_mib: int | None = None
+    """The memory guard's floor, once a boot has begun. 0 means that the guard is off."""
     alive: bool = False
     """Whether the supervisor still runs. Found out on reading."""
 
@@ -83,6 +90,8 @@ class State:
 
 
 def _parse(kind: Any, value: Any) -> Any:
+    if kind == int | None:
+        return None if value is None else _parse(int, value)
     if kind is Finding:
         return Finding(**_parse(dict[str, str], value))
     if isinstance(kind, GenericAlias):

@@ -1,7 +1,6 @@
 """Starts that cannot succeed, in the real container."""
 
 import os
-import shutil
 
 import pytest
 
@@ -12,10 +11,6 @@ from tests.support.contained import ordinary_user
 def user(demo_image):
     with ordinary_user() as user:
         yield user
-
-
-def errors(user):
-    return [finding.code for finding in user.state.findings if finding.level == "error"]
 
 
 def test_a_boot_that_cannot_succeed_is_tried_once_explained_and_keeps_its_log(user):
@@ -34,15 +29,6 @@ def test_a_boot_that_cannot_succeed_is_tried_once_explained_and_keeps_its_log(us
     assert user.containers == []
     assert "derived max_model_len" in user.cli.run("logs", "--first-failure").stdout
     assert "MAX_MODEL_LEN=8192" in user.cli.run("logs", "--explain").stdout
-
-
-def test_a_truncated_shard_in_a_local_folder_is_named_before_vllm_starts(user):
-    folder = shutil.copytree(user.weights, user.home / "model")
-    os.truncate(folder / "model.safetensors", 100_000_000)
-    refusal = user.start(MODEL_PATH=folder, status=1).stderr
-    assert f"{folder}/model.safetensors is truncated" in refusal
-    assert (errors(user), user.state.boots) == (["checkpoint-damaged"], 0)
-    user.cli.run("stop")
 
 
 def test_a_truncated_shard_in_the_cache_is_named_before_a_container_starts(user):

@@ -1,7 +1,9 @@
 """One real server in its container, from `run` to `docker stop`. The tests that end it come last."""
 
 import json
+import os
 import re
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -68,6 +70,19 @@ def test_every_route_but_two_needs_the_key(user):
         }
         assert answers == {(method, path): 200 if path in OPEN else 401 for method, path in routes}
     assert user.post("/invocations", prompt="Hello", max_tokens=1)["choices"]
+
+
+def test_starts_that_cannot_work_leave_it_serving(user, monkeypatch):
+    refused = user.is_refused_and_still_served
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "[port-in-use]" in refused("--port", taken.getsockname()[1])
+    folder = shutil.copytree(user.weights, user.home / "models/tiny")
+    os.truncate(folder / "model.safetensors", 100_000_000)
+    assert f"{folder}/model.safetensors is truncated" in refused(MODEL_PATH=folder)
+    assert f"MODEL_PATH={folder}" in refused(MODEL_PATH=folder.parent)
+    assert "[line-too-long]" in refused(NOTE="x" * 200_000)
+    monkeypatch.setattr(user.cli, "command", ("prlimit", "--fsize=1000", *user.cli.command))
+    assert "[state-unwritable]" in refused()
 
 
 def test_200_requests_at_16_concurrent_cause_no_restart(user):

@@ -59,8 +59,17 @@ def test_a_start_that_cannot_work_leaves_the_server_alone(serving, tmp_path):
     os.truncate(model / FIRST, 1000)
     refused(serving, "checkpoint-damaged", f"-eMODEL_PATH={model}")
     (tmp_path / "long.env").write_text(f"NOTE={'x' * 200_000}\n")
-    said = serving.run(f"--config={tmp_path / 'long.env'}", status=1).stderr
-    assert "NOTE" in said and "Stopping" not in said and serving.served_name(KEY) == "good"
+    refused(serving, "line-too-long", f"--config={tmp_path / 'long.env'}")
+
+
+def test_what_only_the_entrypoint_knows_is_asked_before_the_stop(serving):
+    python = serving.venv / "bin/python"
+    working = python.read_text()
+    write_program(python, working.replace("exec ", "VLLM_LOGGING_LEVEL= exec "))
+    try:
+        refused(serving, "empty-env")
+    finally:
+        write_program(python, working)
 
 
 def test_a_state_folder_that_takes_no_file_is_named_before_the_stop(serving, monkeypatch):
@@ -138,12 +147,13 @@ def test_failures_name_their_recipes_until_stop_clears_them(native):
     assert [entry["recipe"] for entry in native.cli.json("status")] == ["other"]
 
 
-def test_stop_cancels_a_start_that_waits_for_its_weights(native):
+@pytest.mark.parametrize("options", [(), ("--force-download",)])
+def test_stop_cancels_a_start_that_waits_for_its_weights(native, options):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
         native.recipe = native.write_recipe(NAME, "some/model")
         silent_hub.settimeout(60)
         hub = f"-eHF_ENDPOINT=http://127.0.0.1:{silent_hub.getsockname()[1]}"
-        with native.spawn(hub) as launcher, silent_hub.accept()[0]:
+        with native.spawn(hub, *options) as launcher, silent_hub.accept()[0]:
             assert "preparing" in native.cli.run("status").stdout
             assert native.cli.run("stop", NAME).stdout == f"Stopped {NAME}.\n"
             said = launcher.communicate(timeout=60)[1]

@@ -16,7 +16,7 @@ from sparkserve.container.supervisor.processes import adopt_orphans
 from sparkserve.container.supervisor.rank import Stopped, StopSignals
 from sparkserve.container.supervisor.store import lock_folder, write_state
 from sparkserve.container.supervisor.worker import Worker
-from sparkserve.protocol.state import State, first_failure_log, read_state
+from sparkserve.protocol.state import HOLDS_WITHOUT_STATE, TRY_AGAIN, State, first_failure_log, read_state
 
 _MAX_INTERRUPTED_BOOTS = 2
 
@@ -68,6 +68,8 @@ def _run(job: Job, refused: Sequence[Finding]) -> int:
         lock, notes = _claim_folder(job, state)
     except Refusal as refusal:
         journal.say("\n".join(map(str, [*refused, *refusal.findings])))
+        if job.hold:
+            journal.say(f"{HOLDS_WITHOUT_STATE} {TRY_AGAIN}")
         return _stay_down(job, signals)
     journal.new_log()
     for note in notes:
@@ -100,9 +102,7 @@ def _stay_down(job: Job, signals: StopSignals, journal: Journal | None = None) -
         return 1
     if journal:
         journal.say("vLLM is not running. The container stays up, unhealthy, so that this log is kept.")
-        journal.say(
-            "To try again, run the recipe again, or under plain Compose `docker compose restart vllm`."
-        )
+        journal.say(TRY_AGAIN)
     with suppress(Stopped):
         while True:
             signals.pause()

@@ -51,9 +51,14 @@ class ClusterCheck:
     findings: tuple[Finding, ...]
 
 
-def check_nodes(request: Request, launch: Launch, image: StoredImage | None) -> ClusterCheck:
-    """Examine every node and derive their topology. `image` is None while the head has yet to build it."""
-    results = on_each(partial(check_node, request, launch, image), launch.nodes)
+def check_nodes(
+    request: Request, launch: Launch, image: StoredImage | None, *, memory: bool = True
+) -> ClusterCheck:
+    """Examine every node and derive their topology. `image` is None while the head has yet to build it.
+
+    With `memory` off, the free memory is left for each supervisor to judge.
+    """
+    results = on_each(partial(check_node, request, launch, image, memory=memory), launch.nodes)
     nodes = tuple(result for result in results if not isinstance(result, Refusal))
     findings = [*refusals(results), *(finding for each in nodes for finding in each.findings)]
     answered, settings = {each.node.address: each.links for each in nodes}, launch.settings
@@ -67,7 +72,9 @@ def check_nodes(request: Request, launch: Launch, image: StoredImage | None) -> 
     return ClusterCheck(nodes, topology, tuple(dict.fromkeys(findings)))
 
 
-def check_node(request: Request, launch: Launch, image: StoredImage | None, plan: NodePlan) -> CheckedNode:
+def check_node(
+    request: Request, launch: Launch, image: StoredImage | None, plan: NodePlan, *, memory: bool = True
+) -> CheckedNode:
     node = Node.parse(plan.address, local=plan.rank == 0)
     asked = [account.SCRIPT, links.script(), *([images.script(image.tag)] if image and plan.rank else [])]
     answer = sections(node.run("\n".join(asked)))
@@ -96,6 +103,7 @@ def check_node(request: Request, launch: Launch, image: StoredImage | None, plan
     facts, has_old_rank = _gather(node, launch, site, remotes)
     missing = sum(remote.missing_bytes for remote in remotes)
     needs = replace(needs_of(launch), compose=node.local, disk=missing, rdma=uses_rdma(launch))
+    needs = needs if memory else replace(needs, memory_share=None)
     if node.local:
         old = servers.look_up(launch.name) if has_old_rank else None
         needs = beside(old, needs) if old else needs

@@ -31,6 +31,7 @@ from sparkserve.plan.placement import uses_rdma
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
 from sparkserve.protocol.spec import NodeSpec
+from sparkserve.protocol.state import HOLDS_WITHOUT_STATE
 
 _RDMA_SERVICE = {"devices": ["/dev/infiniband:/dev/infiniband"]}
 _LAYOUTS = {
@@ -83,9 +84,11 @@ def check_first(request: Request, launch: Launch, say: Say, warn: Say) -> FirstC
     return FirstCheck(request, check(request, launch, built, warn), built)
 
 
-def check(request: Request, launch: Launch, image: StoredImage | None, warn: Say) -> ClusterCheck:
+def check(
+    request: Request, launch: Launch, image: StoredImage | None, warn: Say, *, memory: bool = True
+) -> ClusterCheck:
     """Refuse if any node has an error, and otherwise say the warnings."""
-    checkup = check_nodes(request, launch, image)
+    checkup = check_nodes(request, launch, image, memory=memory)
     if has_errors(checkup.findings):
         raise Refusal(*checkup.findings)
     for finding in checkup.findings:
@@ -225,9 +228,13 @@ def _await_worker(name: str, launch_id: str, member: Member) -> None:
         first_run = member.node.run(
             f"docker inspect --format '{{{{.State.Status}}}} {{{{.RestartCount}}}}' $({ids})"
         )
-        if first_run.split() != ["running", "0"] or time.monotonic() > deadline:
-            words = member.node.run(f"docker logs --tail=30 $({ids}) 2>&1").strip()
-            message = f"the entrypoint on {member.address} did not get as far as starting vLLM:\n{words}"
+        words, holds, _ = member.node.run(f"docker logs --tail=30 $({ids}) 2>&1").partition(
+            HOLDS_WITHOUT_STATE
+        )
+        if first_run.split() != ["running", "0"] or holds or time.monotonic() > deadline:
+            message = (
+                f"the entrypoint on {member.address} did not get as far as starting vLLM:\n{words.strip()}"
+            )
             raise refuse("entrypoint-failed", message, "Remove the cause above, then start again.")
         time.sleep(1)
 
