@@ -21,7 +21,9 @@ x-container: &container
     CUTE_DSL_ARCH: ${CUTE_DSL_ARCH-sm_121a}
     HF_HOME: /cache/huggingface
     HF_HUB_CACHE: /cache/huggingface/hub
-    HOST_HUB_CACHE: ${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-~/.cache}/huggingface}/hub}  # for messages
+    # The host's names for those two, for messages.
+    HOST_HF_HOME: &hf-home ${HF_HOME:-${XDG_CACHE_HOME:-~/.cache}/huggingface}
+    HOST_HUB_CACHE: &hub-cache ${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-~/.cache}/huggingface}/hub}
     SPARKSERVE_STATE: /state
     SPARKSERVE_USER: ${SPARKSERVE_USER:-owner}
     # A bare name passes the shell's value, if it has one.
@@ -51,9 +53,12 @@ x-container: &container
   volumes:
     # The entrypoint reads .env and recipes/ itself, so it can name the line of a mistake.
     - {type: bind, source: ., target: /project, read_only: true}
-    - ${HF_HOME:-${XDG_CACHE_HOME:-~/.cache}/huggingface}:/cache/huggingface
-    - ${HF_HUB_CACHE:-${HF_HOME:-${XDG_CACHE_HOME:-~/.cache}/huggingface}/hub}:/cache/huggingface/hub
-    - ${SPARKSERVE_STATE:-${XDG_CACHE_HOME:-~/.cache}/sparkserve-state}:/state
+    - {type: bind, source: *hf-home, target: /cache/huggingface, bind: {create_host_path: true}}
+    - {type: bind, source: *hub-cache, target: /cache/huggingface/hub, bind: {create_host_path: true}}
+    - type: bind
+      source: ${SPARKSERVE_STATE:-${XDG_CACHE_HOME:-~/.cache}/sparkserve-state}
+      target: /state
+      bind: {create_host_path: true}
     - compile-cache:/cache/compile
     - type: bind
       source: ${MODEL_PATH:-/dev/null}

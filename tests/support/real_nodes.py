@@ -190,7 +190,7 @@ class Rig:
         command = [*self.head.inside, sys.executable, "-P", "-c", code]
         return subprocess.run(command, env=self.cli.env, capture_output=True, text=True)
 
-    def cable(self, one, one_port, other, other_port, subnet):
+    def cable(self, one, one_port, other, other_port, subnet, *, ipv6=True):
         """Two veth pairs, each end with a written RDMA device. Returns the first pair's addresses."""
         for twin, names in enumerate(zip(SPARK_PORTS[one_port], SPARK_PORTS[other_port], strict=True)):
             ends = [
@@ -199,7 +199,7 @@ class Rig:
             one.run("ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1])
             for number, (node, (device, name)) in enumerate(zip((one, other), names, strict=True), 1):
                 address, conf = f"198.18.{2 * subnet + twin}.{number}/24", f"/proc/sys/net/ipv6/conf/{name}"
-                script = f"echo 0 > {conf}/accept_dad; echo 0 > {conf}/disable_ipv6; "
+                script = f"echo 0 > {conf}/accept_dad; echo {int(not ipv6)} > {conf}/disable_ipv6; "
                 node.run("sh", "-ec", f"{script} ip address add {address} dev {name}; ip link set {name} up")
                 write_sysfs(node.folder / "sys", [Nic(name, device, address, up=True)])
         return f"198.18.{2 * subnet}.1", f"198.18.{2 * subnet}.2"

@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from sparkserve.base.findings import Refusal, warning
+from sparkserve.base.findings import Refusal, has_errors, warning
 from sparkserve.base.paths import project_root, working_folder
 from sparkserve.cli.lock import add_source_options, add_target_option, add_wheelhouse_option, report
 from sparkserve.cli.output import say
@@ -20,6 +20,7 @@ from sparkserve.lock.wheelhouse import fetch
 from sparkserve.settings.resolve import BASE_IMAGE_SETTING, base_image, read_entries, resolve_settings
 from sparkserve.settings.rules import check_not_empty
 
+_SNAPSHOT = "APT_SNAPSHOT"
 _DEFAULT_IMAGE = "spark or demo for their latest image (default: spark if it has been built, else demo)"
 
 
@@ -103,6 +104,17 @@ def _configured_base(target: str) -> str | None:
     return base_image(resolved.settings, target)
 
 
+def _configured_snapshot(target: str) -> str | None:
+    """The snapshot of Ubuntu's archive that `run` would build from."""
+    if target != "spark":
+        return None
+    entries = [entry for entry in read_entries(working_folder())[0] if entry.name == _SNAPSHOT]
+    resolved = resolve_settings(entries, {name: os.environ[name] for name in os.environ.keys() & {_SNAPSHOT}})
+    if has_errors(resolved.findings):
+        raise Refusal(*resolved.findings)
+    return resolved.settings.APT_SNAPSHOT
+
+
 def _build(args: argparse.Namespace) -> int:
     load_lock(args.lock)
     options = BuildOptions(
@@ -111,7 +123,7 @@ def _build(args: argparse.Namespace) -> int:
         lock=args.lock,
         wheelhouse=args.wheelhouse,
         find_links=args.find_links,
-        apt_snapshot=args.apt_snapshot,
+        apt_snapshot=args.apt_snapshot or _configured_snapshot(args.target),
         name=args.name,
         no_cache=args.no_cache,
     )

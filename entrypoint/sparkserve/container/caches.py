@@ -24,6 +24,9 @@ _FOLDERS = {
     "HUMMING_CACHE_DIR": "humming",
     "NUMBA_CACHE_DIR": "numba",
     "CUDA_CACHE_PATH": "driver",
+    # In HF_HOME these two may be root's, if a root container has used it.
+    "HF_MODULES_CACHE": "hf-modules",
+    "HF_XET_CACHE": "hf-xet",
 }
 _DOWNLOADS = ("FLASHINFER_CUBIN_DIR", "KERNELS_CACHE")
 

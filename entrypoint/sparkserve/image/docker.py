@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _Answer = TypeVar("_Answer")
 _VERSION_SECONDS = 20
+_ASK_ENDPOINT = ("context", "inspect", "--format={{.Endpoints.docker.Host}}")
 
 LOOK_INSIDE = (
     *("run", "--rm", "--user=0", "--network=none", "--log-driver=none"),
@@ -75,14 +76,14 @@ _NOT_INSTALLED = error(
 )
 
 
-def engine_problem(*, installed: bool, complaint: str | None) -> Finding | None:
-    """Say why Docker cannot be used on a machine, from what its `docker` command complained of."""
+def engine_problem(*, installed: bool, complaint: str | None, denied: bool) -> Finding | None:
+    """Say why Docker cannot be used on a machine. `denied` means that its socket is closed to the user."""
     if not installed:
         return _NOT_INSTALLED
     if not complaint:
         return None
     message = f"no Docker engine answers: {complaint}"
-    if "permission denied" in complaint.lower():  # the command's exit status is 1 for every cause
+    if denied:
         return error("docker-denied", message, 'Run `sudo usermod -aG docker "$USER"`, then log in again.')
     fix = "Start it with `sudo systemctl start docker`, and check DOCKER_HOST if that is set."
     return error("docker-down", message, fix)
@@ -97,8 +98,17 @@ def why_unavailable() -> Finding | None:
         return not_installed.findings[0]
     except subprocess.TimeoutExpired:
         complaint = f"`docker version` gave no answer in {_VERSION_SECONDS} s"
-    problem = engine_problem(installed=True, complaint=complaint)
+    problem = engine_problem(installed=True, complaint=complaint, denied=bool(complaint) and _is_denied())
     return _unavailable(problem) if problem else None
+
+
+def _is_denied() -> bool:
+    """Tell whether the engine's socket is closed to this user. The command exits 1 for every cause."""
+    try:
+        endpoint = attempt(*_ASK_ENDPOINT, timeout=_VERSION_SECONDS)[1].strip().removeprefix("unix://")
+    except subprocess.TimeoutExpired:
+        return False
+    return os.path.exists(endpoint) and not os.access(endpoint, os.W_OK)
 
 
 def _unavailable(problem: Finding) -> Finding:

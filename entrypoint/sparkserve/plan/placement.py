@@ -7,6 +7,7 @@ from sparkserve.base.findings import Finding, warning
 from sparkserve.plan.launch import Launch, NodePlan
 from sparkserve.settings.general import Settings
 
+_COLLECTIVE_TIMEOUT = "--distributed-timeout-seconds"
 _UNUSED = {
     "COPY_HOSTS": "Images and weights go to the nodes that take part.",
     "CLUSTER_LINKS": "Each node's links are read from its hardware.",
@@ -78,6 +79,11 @@ def cluster_env(settings: Settings, device: str) -> dict[str, str]:
     if settings.IB_IF:
         env["NCCL_IB_HCA"] = settings.IB_IF
     return env
+
+
+def with_patience(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Have NCCL wait for a rank that compiles as long as vLLM does, unless the command says how long."""
+    return argv if _COLLECTIVE_TIMEOUT in argv else (*argv, _COLLECTIVE_TIMEOUT, "1800")
 
 
 def uses_rdma(launch: Launch) -> bool:

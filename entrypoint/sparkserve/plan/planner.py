@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from sparkserve.base.entries import Entry, Source, hide_tokens, is_secret, redact, secrets_of
 from sparkserve.base.findings import Finding, Refusal, capped, error, nearest, warning
-from sparkserve.base.paths import project_root
+from sparkserve.base.paths import project_root, shipped
 from sparkserve.flags.table import FlagTable, locked_table, pinned_vllm
 from sparkserve.plan import sizes
 from sparkserve.plan.adapt import AdaptedRecipe, adapt_recipe, without_secrets
@@ -22,7 +22,7 @@ from sparkserve.plan.image_choice import Engine
 from sparkserve.plan.launch import LOCAL, Launch, NodePlan, Plan
 from sparkserve.plan.own_command import own_command
 from sparkserve.plan.pitfalls import check_paths, check_pitfalls
-from sparkserve.plan.placement import listed_nodes, place
+from sparkserve.plan.placement import listed_nodes, place, with_patience
 from sparkserve.plan.request import Request
 from sparkserve.plan.variables import DEFAULT_ENV as DEFAULT_ENV
 from sparkserve.plan.variables import (
@@ -37,7 +37,7 @@ from sparkserve.plan.variables import (
 )
 from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.locations import check_names
-from sparkserve.recipes.mods import Mod, known_mods
+from sparkserve.recipes.mods import Mod, check_register, known_mods
 from sparkserve.recipes.settings import RecipeValues, recipe_values
 from sparkserve.recipes.templates import names_in
 from sparkserve.recipes.warmup import check_modules
@@ -157,6 +157,8 @@ def _launch(request: Request, resolved: Resolved, deployment: _Deployment) -> tu
         container=container,
         engine_id=request.image.image_id if isinstance(request.image, Engine) else None,
     )
+    contained = request.image != "no-docker"
+    of_paths = check_paths(arguments, settings.MODEL_PATH, container.volumes, contained=contained)
     return launch, [
         *command.findings,
         *check_mods_load(recipe.mods, env),
@@ -165,7 +167,7 @@ def _launch(request: Request, resolved: Resolved, deployment: _Deployment) -> tu
         *_check_sizes(arguments, deployment, settings),
         *of_nodes,
         *check_process_limits(nodes[0].command or nodes[0].argv, nodes[0].env),
-        *(check_paths(arguments, settings.MODEL_PATH, container.volumes) if request.look_at_paths else ()),
+        *(of_paths if request.look_at_paths else ()),
         *check_options(container, len(nodes)),
     ]
 
@@ -181,6 +183,8 @@ def _nodes(
     recipe = deployment.adapted.loaded.recipe
     argv = ("vllm", "serve", settings.MODEL_PATH or recipe.model.repo, *arguments.words())
     addresses = deployment.addresses[: sizes.ranks(arguments)]
+    if len(addresses) > 1 and recipe.device == "gpu" and not recipe.image:
+        argv = with_patience(argv)
     nodes = place(addresses, argv, env, settings, recipe.device, request.node_env)
     if recipe.image and recipe.image.command:
         words, findings = own_command(
@@ -204,7 +208,7 @@ def _check_vllm_version(loaded: LoadedRecipe, table: FlagTable) -> Iterator[Find
     ours = loaded.recipe.image is None and table.locked and lock.is_file()
     if ours and (pinned := pinned_vllm(lock)) and version not in pinned:
         message = f"wheels.lock pins vLLM {max(pinned)}, but flags are checked against vLLM {version}"
-        fix = f"Run scripts/generate.py with the new vLLM (docs/testing.md), or pin vllm=={version} again."
+        fix = f"Make the table again, as {shipped('docs/upgrading.md')} says, or pin vllm=={version} again."
         yield error("stale-flag-table", message, fix)
         version = max(pinned)
     yield from _check_mods(loaded, version)
@@ -219,8 +223,10 @@ def _check_mods(loaded: LoadedRecipe, vllm: str) -> Iterator[Finding]:
             yield error("unknown-mod", f"there is no mod named {name} ({where})", fix)
         elif mod.vllm != vllm:
             message = f"the mod {name} fits vLLM {mod.vllm}, not {vllm} ({where})"
-            fix = f"Go back to vLLM {mod.vllm}, or port the mod (docs/mods.md)."
+            fix = f"Go back to vLLM {mod.vllm}, or port the mod ({shipped('docs/mods.md')})."
             yield error("mod-version", message, fix)
+        else:
+            yield from check_register(mod)
 
 
 def _check_declared_settings(loaded: LoadedRecipe, values: RecipeValues) -> Iterator[Finding]:

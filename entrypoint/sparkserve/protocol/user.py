@@ -50,9 +50,6 @@ def become_user() -> Path:
     os.environ.update(
         HOME=str(own), XDG_CACHE_HOME=str(own / ".cache"), USER="sparkserve", LOGNAME="sparkserve"
     )
-    # A root container may have left these two in HF_HOME, where this user cannot write to them.
-    os.environ.setdefault("HF_MODULES_CACHE", str(own / "hf-modules"))
-    os.environ.setdefault("HF_XET_CACHE", str(own / "hf-xet"))
     return own
 
 

@@ -11,8 +11,8 @@ from sparkserve.base.findings import Refusal, refuse
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.source import hf_home
 
-HOST_HUB_CACHE = "HOST_HUB_CACHE"
-"""In a container, the host's name for the cache. compose.yaml sets it."""
+HOST_HF_HOME, HOST_HUB_CACHE = "HOST_HF_HOME", "HOST_HUB_CACHE"
+"""In a container, the host's names for these two folders. compose.yaml sets them."""
 
 
 def require_writable(cache: RepoCache) -> None:
@@ -33,17 +33,21 @@ def permission_explained(cache: RepoCache, env: Mapping[str, str]) -> Iterator[N
         raise _refusal(cache, env, problem) from problem
 
 
+def chown_command(folder: str) -> str:
+    """Write the command that gives a folder back to the user. A leading `~/` stays the shell's to expand."""
+    quoted = f"~/{shlex.quote(folder[2:])}" if folder.startswith("~/") else shlex.quote(folder)
+    return f'sudo chown -R "$(id -u):$(id -g)" {quoted}'
+
+
 def _refusal(cache: RepoCache, env: Mapping[str, str], problem: OSError) -> Refusal:
-    hub = cache.folder.parent
-    if on_host := env.get(HOST_HUB_CACHE):
-        folder, cause = Path(on_host), str(problem).replace(str(hub), on_host)
-    else:
-        # A login from a root container closes the folder above the cache.
-        folder, cause = hf_home(env) if hub.parent == hf_home(env) else hub, str(problem)
-    quoted = f"~/{shlex.quote(str(folder)[2:])}" if folder.parts[:1] == ("~",) else shlex.quote(str(folder))
+    hub, home = cache.folder.parent, hf_home(env)
+    host_hub, host_home = Path(env.get(HOST_HUB_CACHE, hub)), Path(env.get(HOST_HF_HOME, home))
+    # A login from a root container closes HF_HOME itself. An open one may be a disk that has other uses.
+    closed = hub.parent == home and os.path.exists(home) and not os.access(home, os.X_OK)
+    whole = closed or (host_hub.parent == host_home and host_home.name == "huggingface")
+    chown = chown_command(str(host_home if whole else host_hub))
     return refuse(
         "cache-not-writable",
-        f"The cache cannot be used for {cache.repo}: {cause}",
-        f'If a root container left files there, run `sudo chown -R "$(id -u):$(id -g)" {quoted}`. '
-        "Otherwise set HF_HOME to a writable folder.",
+        f"The cache cannot be used for {cache.repo}: {str(problem).replace(str(hub), str(host_hub))}",
+        f"If a root container left files there, run `{chown}`. Otherwise set HF_HOME to a writable folder.",
     )

@@ -88,3 +88,10 @@ def test_discovery_follows_the_cables_from_a_pair_to_a_ring(base_image):
         )
         assert first.startswith("198.18.")
         assert others in ([peer, far.address, left.address], [left.address, far.address, peer])
+
+
+def test_discovery_finds_a_known_node_on_links_without_ipv6(rig, second):
+    own, peer = rig.cable(rig.head, 0, second, 1, subnet=9, ipv6=False)
+    assert "-n HEAD,WORKER" in rig.cli.run("run", "--discover", status=1).stderr
+    second.trust(peer)
+    assert rig.cli.run("run", "--discover").stdout.endswith(f"CLUSTER_NODES={own},{peer}\n")

@@ -39,15 +39,34 @@ def test_image_build_picks_the_base_that_run_picks(
     monkeypatch.setattr("sparkserve.cli.image.tags.release", lambda repository: None)
     monkeypatch.setattr(
         "sparkserve.cli.image.build_image",
-        lambda options: asked.append((options.target, options.base)) or "t",
+        lambda options: asked.append((options.target, options.base, options.apt_snapshot)) or "t",
     )
     monkeypatch.setattr(engine_image, "ensure_image", lambda *choice: asked.append(choice) or "t")
 
     result = plan(tmp_path, recipe, env=line.format(name), inherited=ARCH | shell)
     engine_image.image_for(result.accepted(), print)
     assert main(["image", "build", target]) == 0
-    assert asked == [(target, expected)] * 2
+    assert asked == [(target, expected, None)] * 2
     assert ("shadowed-env" in capsys.readouterr().err) == ("shadowed-env" in codes(result))
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "expected"), [("spark", "qwen3-4b", "none"), ("demo", "demo", None)]
+)
+def test_apt_snapshot_reaches_both_ways_to_build(tmp_path, monkeypatch, target, recipe, expected):
+    asked = []
+    monkeypatch.setattr("sparkserve.cli.image.working_folder", lambda: tmp_path)
+    monkeypatch.setattr("sparkserve.cli.image.tags.release", lambda repository: None)
+    for module in ("cli.image", "image.build"):
+        monkeypatch.setattr(
+            f"sparkserve.{module}.build_image", lambda options: asked.append(options.apt_snapshot) or "t"
+        )
+    monkeypatch.setattr("sparkserve.image.tags.chosen", lambda repository: None)
+    engine_image.image_for(plan(tmp_path, recipe, env="APT_SNAPSHOT=none").accepted(), print)
+    assert main(["image", "build", target]) == 0
+    assert asked == [expected] * 2
+    assert not plan(tmp_path, recipe, env="APT_SNAPSHOT=yesterday").ok
+    assert main(["image", "build", "spark"]) == 1
 
 
 def test_image_build_refuses_an_empty_base_as_run_does(tmp_path, monkeypatch, capsys):

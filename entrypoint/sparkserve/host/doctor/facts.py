@@ -65,6 +65,8 @@ class Docker:
     """Whether the device `nvidia.com/gpu=all` is defined."""
     cdi_only: bool
     """Whether the toolkit is forced into CDI mode, which rejects `--gpus`."""
+    denied: bool = False
+    """Whether the engine's socket is there, and closed to this user."""
 
     @property
     def has_gpu_runtime(self) -> bool:

@@ -50,6 +50,9 @@ gpus() {
 
 containers() {
     tool docker docker info --format '{{json .}}'
+    section docker_socket
+    endpoint=$(within 15 docker context inspect --format '{{.Endpoints.docker.Host}}')
+    if [ -S "${endpoint#unix://}" ] && [ ! -w "${endpoint#unix://}" ]; then echo denied; fi
     tool compose docker compose version --short
     tool buildx docker buildx version
     tool containers docker ps --format '{{.Names}} {{.Ports}}'

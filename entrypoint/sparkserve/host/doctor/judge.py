@@ -1,16 +1,17 @@
 """Turns facts into findings. Only what certainly cannot work is an error."""
 
 import ipaddress
-import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from sparkserve.base.console import format_size
 from sparkserve.base.findings import Finding, error, warning
+from sparkserve.base.paths import run_command
 from sparkserve.host.compose import NO_BUILDX, compose_problem
 from sparkserve.host.doctor.facts import Docker, HostFacts, Load, Memory, Process
 from sparkserve.image.docker import engine_problem
 from sparkserve.plan.sizes import GIB
+from sparkserve.weights.access import chown_command
 
 MIN_DRIVER = 580
 """The first with CUDA 13."""
@@ -98,14 +99,14 @@ def _no_gpu(facts: HostFacts) -> Finding:
         fix = "Reboot. If `nvidia-smi` still fails, install the NVIDIA driver for the running kernel."
         return error("no-gpu", message, fix)
     fix = (
-        "GPU recipes need a DGX Spark. `./run-recipe.sh demo` serves on a CPU. "
+        f"GPU recipes need a DGX Spark. `{run_command()} demo` serves on a CPU. "
         "So does a small model's recipe with --cpu."
     )
     return error("no-gpu", message, fix)
 
 
 def _docker(docker: Docker, needs: Needs) -> Iterator[Finding]:
-    if problem := engine_problem(installed=docker.installed, complaint=docker.problem):
+    if problem := engine_problem(installed=docker.installed, complaint=docker.problem, denied=docker.denied):
         yield problem
         if not docker.installed:
             return
@@ -261,7 +262,7 @@ def _folders(facts: HostFacts, needs: Needs) -> Iterator[Finding]:
         to_write = (needs.disk or 0) if position == 0 else 0
         # A root container's login also closes the folder above the Hub's cache.
         whole = folder.path.removesuffix("/hub") if folder.path.endswith("/huggingface/hub") else folder.path
-        chown = f'Run `sudo chown -R "$(id -u):$(id -g)" {_quoted(whole)}`'
+        chown = f"Run `{chown_command(whole)}`"
         if not folder.writable:
             yield (error if to_write else warning)(
                 "cache-not-writable",
@@ -280,7 +281,3 @@ def _folders(facts: HostFacts, needs: Needs) -> Iterator[Finding]:
         elif folder.free - to_write < _LOW_DISK:
             after = f", {format_size(folder.free - to_write)} after the download" if to_write else ""
             yield warning("disk-low", f"Only {message}{after}", fix)
-
-
-def _quoted(path: str) -> str:
-    return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)

@@ -177,6 +177,7 @@ def _docker(sections: Mapping[str, str]) -> Docker:
         has_hook="hook" in toolkit,
         has_cdi="cdi" in toolkit,
         cdi_only="cdi_only" in toolkit,
+        denied="denied" in _lines(sections.get("docker_socket", "")),
     )
 
 

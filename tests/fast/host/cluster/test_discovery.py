@@ -1,7 +1,12 @@
+import hmac
+from base64 import b64encode
+from ipaddress import IPv4Interface
+
 import pytest
 
 from sparkserve.base.findings import Refusal
-from sparkserve.host.cluster.discovery import Neighbour, parse_neighbours
+from sparkserve.host.cluster.discovery import Neighbour, ipv4_neighbours, parse_neighbours
+from sparkserve.host.cluster.links import Interface
 from sparkserve.settings.envedit import EnvFile
 
 
@@ -15,6 +20,18 @@ fe80::9 dev lan0 lladdr 02:00:00:00:09:01 router REACHABLE"""
         Neighbour("fast0", "fe80::2", "127.100.0.2"),
         Neighbour("fast1", "fe80::3", None),
     ]
+
+
+def test_without_ipv6_the_neighbours_are_those_already_known_in_the_links_subnet():
+    link = Interface("fast0", True, 9000, None, False, (IPv4Interface("127.100.0.1/24"),), link_local=())
+    table = """127.100.0.2 dev fast0 lladdr 02:00:00:00:02:01 STALE
+127.100.0.7 dev fast0 FAILED
+127.50.0.9 dev lan0 lladdr 02:00:00:00:09:01 REACHABLE"""
+    salt = bytes(range(20))
+    hashed = b"|1|%s|%s" % (b64encode(salt), b64encode(hmac.digest(salt, b"127.100.0.4", "sha1")))
+    known = ["spark3,127.100.0.3", hashed.decode(), "127.100.0.1", "127.50.0.8", "|1|damaged"]
+    found = ipv4_neighbours(link, table, known)
+    assert [each.address for each in found] == ["127.100.0.2", "127.100.0.3", "127.100.0.4"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

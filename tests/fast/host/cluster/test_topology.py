@@ -3,6 +3,7 @@
 import os
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -163,3 +164,17 @@ def test_the_plan_of_a_pair_takes_each_nodes_variables(read, tmp_path, recipe):
     for node in result.launch.nodes:
         assert node.env.items() >= derived[node.address].items()
         assert "NCCL_IB_GID_INDEX" not in node.env and all(node.env.values())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "extra", "expected"),
+    [
+        ("deepseek-v4-flash-2x", "", ["1800"]),
+        ("deepseek-v4-flash-2x", "EXTRA_VLLM_ARGS=--distributed-timeout-seconds 60", ["60"]),
+        ("demo-2x", "", []),
+    ],
+)
+def test_nccl_waits_for_a_rank_that_compiles(tmp_path, recipe, extra, expected):
+    for node in plan(tmp_path, recipe, env=f"CLUSTER_NODES=head,worker\n{extra}").accepted().nodes:
+        pairs = pairwise(node.argv)
+        assert [value for flag, value in pairs if flag == "--distributed-timeout-seconds"] == expected

@@ -53,7 +53,9 @@ def test_the_report_has_the_hardware_and_nothing_personal():
     assert not re.search("owner|private-host-name|dockerd", json.dumps(report))
 
 
-DENIED = "permission denied while trying to connect to the Docker daemon socket\nexit 1"
+DENIED = "Zugriff verweigert\nexit 1\n@@ docker_socket\ndenied"
+NO_SSH_KEY = "user@spark: Permission denied (publickey).\nexit 1"
+FAULTY_KERNEL = "kernel_name=Linux\nmachine=aarch64\nkernel=7.0.0-1019-nvidia"
 DOWN = '{"ServerVersion":"","ServerErrors":["Cannot connect to the Docker daemon"]}\nexit 1'
 STUCK = "sample: 2400, 9.0, 3\nsample: 630, 14.1, 96\nsample: 950, 15.0, 96"
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch\nexit 18"
@@ -76,8 +78,11 @@ VLLM = {"gpu_processes": "4242, 80000, VLLM::EngineCore\nexit 0", "MemAvailable"
         (Needs(), {"docker": ABSENT}, ["error docker-missing"]),
         (Needs(), {"docker": DENIED}, ["error docker-denied"]),
         (Needs(), {"docker": DOWN}, ["error docker-down"]),
+        (Needs(), {"docker": NO_SSH_KEY}, ["error docker-down"]),
         (Needs(container=False), {"docker": DOWN}, []),
         (Needs(), {"compose": "v2.9.0\nexit 0"}, ["error compose-too-old"]),
+        (Needs(), {"compose": "2.32.4\nexit 0"}, ["error compose-too-old"]),
+        (Needs(), {"compose": "2.33.0\nexit 0"}, []),
         (Needs(), {"compose": "'compose' is not a docker command.\nexit 1"}, ["error compose-missing"]),
         (Needs(compose=False), {"compose": "exit 1"}, []),
         (Needs(), {"buildx": "exit 1"}, ["warning buildx-missing"]),
@@ -105,6 +110,10 @@ VLLM = {"gpu_processes": "4242, 80000, VLLM::EngineCore\nexit 0", "MemAvailable"
         ),
         (Needs(rdma=True), {"CmaTotal": 0, "CmaFree": 9900000}, ["error kernel-breaks-rdma"]),
         (Needs(), {"CmaTotal": 0, "CmaFree": 9900000}, ["warning kernel-breaks-rdma"]),
+        (Needs(rdma=True), {"system": FAULTY_KERNEL}, ["warning kernel-breaks-rdma"]),
+        (Needs(rdma=True), {"system": f"{FAULTY_KERNEL}\nkho_off=yes"}, []),
+        (Needs(), {"gpus": "NVIDIA JMJWOA-Generic-GPU, 580.142, 12.1, [N/A], [N/A]\nexit 0"}, []),
+        (Needs(), {"gpus": "NVIDIA Other, 580.142, 12.1, 97887, 97000\nexit 0"}, ["warning not-a-spark"]),
         (Needs(), {"load": STUCK}, ["warning clocks-stuck"]),
         (Needs(), {"load": "sample: 208, [N/A], 0"}, ["warning clocks-unchecked"]),
         (Needs(), {"load": "skipped: python3 is not installed"}, ["warning clocks-unchecked"]),
@@ -128,6 +137,14 @@ def test_a_shortage_names_who_holds_the_memory_and_a_share_that_passes():
     assert "VLLM::EngineCore (pid 4242, 78.1 GiB)" in finding.message
     share = float(re.search(r"GPU_MEMORY_UTILIZATION=(0\.\d+)", finding.fix)[1])
     assert verdict(Needs(memory_share=share), **VLLM) == ["warning memory-held"]
+
+
+def test_the_share_proposed_for_a_cluster_allows_for_nccl():
+    def proposed(rdma):
+        (finding,) = before_start(Needs(memory_share=0.85, rdma=rdma), {}, spark(**VLLM))
+        return re.search(r"GPU_MEMORY_UTILIZATION=(0\.\d+)", finding.fix)[1]
+
+    assert (proposed(rdma=False), proposed(rdma=True)) == ("0.29", "0.24")
 
 
 def test_a_busy_port_names_its_container_and_a_free_port():

@@ -6,12 +6,14 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import chdir
 
 import psutil
 import pytest
 
 from sparkserve.base.findings import Refusal
 from sparkserve.host.doctor.gather import gather, shell_runner
+from tests.support.serving import ROOT, Cli
 
 NVIDIA_SMI = """case "$*" in
 *clocks.sm*) echo '702, 14.20, 96' ;;
@@ -108,4 +110,24 @@ def test_the_command(tools, tmp_path):
     tools("docker", "echo permission denied; exit 1")
     done = doctor("--json")
     assert done.returncode == 1
-    assert "docker-denied" in [finding["code"] for finding in json.loads(done.stdout)["findings"]]
+    assert "docker-down" in [finding["code"] for finding in json.loads(done.stdout)["findings"]]
+
+
+def test_a_closed_socket_is_told_by_its_permissions_in_any_language(tools, tmp_path):
+    ask = "from sparkserve.image.docker import why_unavailable; print(why_unavailable().fix)"
+    unprivileged = [] if os.getuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"]
+    path = tmp_path / "bin/s"
+    tools("docker", f'[ "$1" = context ] && echo unix://{path} && exit; echo Zugriff verweigert >&2; exit 1')
+    with socket.socket(socket.AF_UNIX) as engine, chdir(path.parent):
+        engine.bind(path.name)
+        assert not gather(shell_runner([*unprivileged, "sh", "-s"])).docker.denied
+        path.chmod(0)
+        assert gather(shell_runner([*unprivileged, "sh", "-s"])).docker.denied
+        assert b"usermod" in subprocess.check_output([*unprivileged, sys.executable, "-c", ask])
+
+
+def test_a_gb10_under_another_name_gets_a_sparks_checks(tmp_path):
+    tools = ROOT / "tests/data/failing-inputs/generic-gpu-name/bin"
+    cli = Cli(tmp_path, PATH=f"{tools}:{os.environ['PATH']}")
+    codes = [finding["code"] for finding in cli.json("doctor", "--no-load")["findings"]]
+    assert "page-cache" in codes and "not-a-spark" not in codes
