@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from packaging.version import Version
 
 from sparkserve.base.findings import Finding, Refusal, error, nearest
+from sparkserve.base.paths import shipped
 from sparkserve.recipes.mods import Mod, known_mods
 
 _VARIABLE = "SPARKSERVE_MODS"
@@ -66,5 +67,5 @@ def _misfit(mod: Mod, installed: str) -> Finding:
     return error(
         "mod-version",
         f"the mod {mod.name} fits vLLM {mod.vllm} only, and vLLM {installed} is installed",
-        "Use the image or environment built from wheels.lock, or port the mod (docs/mods.md).",
+        f"Use the image or environment built from wheels.lock, or port the mod ({shipped('docs/mods.md')}).",
     )

@@ -92,6 +92,18 @@ def holding(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+def is_held(path: Path) -> bool:
+    """Tell whether some process holds the lock file `path`."""
+    try:
+        with path.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    return False
+
+
 def read_text(path: Path, label: str | None = None, *, limit: int = MAX_BYTES) -> str:
     """Read UTF-8 or UTF-16 text, with `\\n` line ends and no byte-order mark. `label` is for messages."""
     label = label or str(path)
@@ -104,6 +116,11 @@ def read_text(path: Path, label: str | None = None, *, limit: int = MAX_BYTES) -
             f"cannot read {label}: {problem.strerror}",
             "Check the path and its permissions.",
         ) from None
+    return decoded(data, label, limit)
+
+
+def decoded(data: bytes, label: str, limit: int = MAX_BYTES) -> str:
+    """What `read_text` makes of a file's bytes."""
     if len(data) > limit:
         raise refuse(
             "file-too-large",

@@ -64,3 +64,8 @@ def shipped(name: str) -> str:
 def run_command() -> str:
     """What the user types to start a recipe."""
     return "sparkserve run" if is_installed() else "./run-recipe.sh"
+
+
+def plugin_folders() -> list[Path]:
+    """The folders whose packages make up `sparkserve_mods`: ours, and then the user's."""
+    return [root / "mods" / "sparkserve_mods" for root in dict.fromkeys((project_root(), home_folder()))]

@@ -34,6 +34,8 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         kind = node.tag.removeprefix(_TAG)
         if kind in ("binary", "set", "omap", "pairs"):
             raise yaml.MarkedYAMLError(problem=f"!!{kind} has no use here", problem_mark=node.start_mark)
+        if kind in ("value", "merge") and isinstance(node, yaml.ScalarNode):
+            return node.value  # a bare = or <<
         try:
             if not isinstance(node, yaml.ScalarNode) or kind not in ("int", "float", "bool", "timestamp"):
                 return super().construct_object(node, deep)
@@ -77,6 +79,11 @@ class Document:
         while path and path not in self.lines:
             path = path[:-1]
         return f"{self.label}, line {self.lines[path]}" if path else self.label
+
+    def line_of(self, key: str, line: int) -> int | None:
+        """The file's line for a line of this key's text, counted from 0. Only `|` keeps them apart."""
+        first = self.lines.get((key,))
+        return first + 1 + line if first and (key,) in self.blocks else first
 
 
 def load_yaml(text: str, label: str) -> Document:

@@ -48,6 +48,11 @@ def _with_completers(parser: argparse.ArgumentParser) -> argparse.ArgumentParser
     for action in parser._actions:
         if "RECIPE" in str(action.metavar):
             vars(action)["completer"] = _recipes
+        elif action.metavar == "SOURCE":
+            vars(action)["completer"] = _sources
+        elif isinstance(action, argparse._SubParsersAction):
+            for each in action.choices.values():
+                _with_completers(each)
         elif action.metavar == "NAME=VALUE":
             vars(action)["completer"] = _settings
     return parser
@@ -56,10 +61,19 @@ def _with_completers(parser: argparse.ArgumentParser) -> argparse.ArgumentParser
 def _recipes(prefix: str, **_: Any) -> list[str]:
     from sparkserve.base.paths import working_folder
     from sparkserve.recipes.catalogue import catalogue
+    from sparkserve.recipes.sources.store import recipes_of_sources
 
+    if prefix.startswith("@"):
+        return list(recipes_of_sources())
     if prefix.startswith((".", "~")) or "/" in prefix:
         return list(FilesCompleter(("yaml", "yml"))(prefix))
     return list(catalogue(working_folder()))
+
+
+def _sources(**_: Any) -> list[str]:
+    from sparkserve.recipes.sources.store import source_names
+
+    return source_names()
 
 
 def _settings(parsed_args: argparse.Namespace, **_: Any) -> list[str]:

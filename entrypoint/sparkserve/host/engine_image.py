@@ -16,6 +16,7 @@ from sparkserve.image.tags import require_image
 from sparkserve.plan.image_choice import Engine, engine_file, remembered
 from sparkserve.plan.launch import Launch
 from sparkserve.recipes.schema import Image
+from sparkserve.recipes.sources.scripts import new_scripts
 from sparkserve.settings.general import Settings
 from sparkserve.settings.resolve import base_image
 
@@ -66,6 +67,9 @@ def _engine_image(launch: Launch, say: Say, afresh: bool) -> str:
         else:
             base = ensure_image(options.target, options.base, options.apt_snapshot)
     env = {name: value for name, value in launch.nodes[0].env.items() if name in recipe.env}
+    for script in new_scripts(recipe.script_mods):
+        say(str(script.finding))
+        script.mark_named()
     return layers.with_changes(base, recipe, env, afresh=afresh)
 
 

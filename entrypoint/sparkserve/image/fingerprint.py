@@ -2,12 +2,13 @@
 
 import hashlib
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve.base.files import read_text
-from sparkserve.base.paths import PACKAGE, project_root
+from sparkserve.base.paths import PACKAGE, plugin_folders, project_root
 
 STEPS = "entrypoint/sparkserve/image/steps/"
 
@@ -44,7 +45,7 @@ def project_files(lock: Path | None = None) -> dict[str, Path]:
         "Dockerfile": root / "Dockerfile",
         "wheels.lock": lock or root / "wheels.lock",
         "mods/pyproject.toml": root / "mods" / "pyproject.toml",
-        **_folder_files(root / "mods" / "sparkserve_mods", "mods/sparkserve_mods"),
+        **ChainMap(*(_folder_files(folder, "mods/sparkserve_mods") for folder in plugin_folders())),
         **_folder_files(PACKAGE, "entrypoint/sparkserve"),
     }
 

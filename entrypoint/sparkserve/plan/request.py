@@ -66,7 +66,7 @@ def read_request(
     if reference is None:
         reference = resolve_settings([*entries, *overrides], inherited).settings.RECIPE or STARTER
     try:
-        loaded = load_recipe(find_recipe(reference, folder))
+        loaded = load_recipe(find_recipe(reference, folder), folder)
     except Refusal as refusal:
         loaded = None
         findings += refusal.findings

@@ -1,7 +1,7 @@
 """The values that a user keeps for one recipe: `settings/NAME.env` in the home, stronger than `.env`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from io import StringIO
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from dotenv.parser import parse_stream
 from sparkserve.base.entries import NAME, Entry, clip
 from sparkserve.base.files import exclusive, read_text, write_atomically
 from sparkserve.base.findings import Finding, Refusal, error, refuse
-from sparkserve.base.paths import home_folder
+from sparkserve.base.paths import home_folder, run_command
 from sparkserve.settings.envfile import parse_env, read_env_file
 from sparkserve.settings.rules import HOST_VARIABLES
 
@@ -35,6 +35,14 @@ def read_kept(recipe: str, folder: Path | None = None) -> tuple[list[Entry], lis
         return [], list(refusal.findings)
     findings += [_not_of_a_recipe(str(entry)) for entry in entries if entry.name in _OF_THE_MACHINE]
     return [entry for entry in entries if entry.name not in _OF_THE_MACHINE], findings
+
+
+def check_kept_under_compose(kept: Iterable[Entry], inherited: Mapping[str, str]) -> Iterator[Finding]:
+    """Refuse a kept MODEL_PATH that plain Compose, which reads only `.env`, has not mounted."""
+    for entry in kept:
+        if entry.name == "MODEL_PATH" and inherited.get(entry.name) != entry.value:
+            message = f"plain Compose cannot mount {entry}"
+            yield error("env-conflict", message, f"Put that line in .env too, or start with {run_command()}.")
 
 
 def keep_values(recipe: str, values: Mapping[str, str | None], folder: Path | None = None) -> Path:

@@ -13,7 +13,7 @@ FullPath = Annotated[str, StringConstraints(pattern=r"^(/[A-Za-z0-9_][A-Za-z0-9_
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Scalar = bool | int | float | str
 Capability = Literal[
-    "chat", "knowledge", "tools", "reasoning", "json-schema", "recall", "embedding", "rerank"
+    "chat", "knowledge", "tools", "reasoning", "json-schema", "recall", "embedding", "rerank", "completion"
 ]
 EvidenceKind = Literal[
     "served-on-cpu", "kernels-on-h100", "engine-on-gpu", "flags-accepted", "reported", "run-on-spark"
@@ -109,7 +109,9 @@ class Recipe(Part):
     essential: list[Text] = Field([], description="Flags that nobody may replace.")
     env: dict[VariableName, Scalar] = Field({}, description="The engine's environment.")
     warmup: list[Text] = Field([], description="FlashInfer modules to compile before the weights load.")
-    capabilities: list[Capability] = Field(["chat"], description="What `smoke` may expect of the model.")
+    capabilities: list[Capability] = Field(
+        [], description="For `smoke`. Unset, it tries all that is offered."
+    )
     cautions: list[Text] = Field([], description="Shown as warnings before every start.")
     evidence: list[Evidence] = Field([], description="What is known to work.")
 
@@ -128,4 +130,9 @@ class Recipe(Part):
 
 
 def json_schema() -> dict[str, JsonValue]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Recipe.model_json_schema()}
+    """The schema of a file. `extends` is followed as the file is read, so no `Recipe` has it."""
+    schema = Recipe.model_json_schema()
+    meaning = "The recipe that this one changes: a name or a path."
+    schema["properties"]["extends"] = {"type": "string", "description": meaning}
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["extends"]}]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,58 +1,99 @@
 """Find a recipe's `run.sh` mods: folders or zip files that patch the image."""
 
 import os
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sparkserve.base.entries import clip
 from sparkserve.base.findings import Finding, error, nearest, warning
+from sparkserve.base.paths import home_folder
 from sparkserve.recipes.catalogue import LoadedRecipe
+from sparkserve.recipes.mod_files import MAX_BYTES as MAX_BYTES
+from sparkserve.recipes.mod_files import MAX_FILES as MAX_FILES
+from sparkserve.recipes.mod_files import SCRIPT as SCRIPT
+from sparkserve.recipes.mod_files import files_of as files_of
+from sparkserve.recipes.mod_files import mod_name as mod_name
+from sparkserve.recipes.mod_files import why_unusable
 from sparkserve.recipes.mods import known_mods
+from sparkserve.recipes.sources.layout import MANIFEST, layout_of
+from sparkserve.recipes.sources.scripts import new_scripts
+from sparkserve.recipes.sources.store import (
+    EUGR,
+    how_to_add,
+    source_names,
+    split_reference,
+    tree_holding,
+    tree_of,
+)
 
-SCRIPT = "run.sh"
-MAX_FILES = 10_000
-MAX_BYTES = 4 * 10**9
-
-_EUGR = "spark-vllm-docker"
-_EUGR_URL = f"https://github.com/eugr/{_EUGR}"
+_EUGRS_CLONE = "spark-vllm-docker"
 _LEVELS = 4  # a recipe may lie in recipes/4x-spark-cluster/ of a checkout, or deeper in a registry
 # Mods that start a background job, which no image layer can hold.
 _UNNEEDED = {"drop-caches": "the supervisor releases the weights' page cache itself"}
 
 
-def mod_name(reference: str) -> str:
-    return Path(reference).name.removesuffix(".zip")
-
-
 def locate(reference: str, recipe: Path | None, folder: Path, search: str | None = None) -> Path | None:
-    """Find a run.sh mod.
+    """Find a run.sh mod. A leading `mods/` is optional, and `search` is MODS_PATH."""
+    without_script = None
+    for path in _candidates(reference, recipe, folder, search):
+        if os.path.isfile(path / SCRIPT) or os.path.isfile(path):
+            return path
+        without_script = without_script or (path if os.path.isdir(path) else None)
+    return without_script
 
-    Beside the recipe, in the checkout that holds it, in ours, in the folders of `search` (MODS_PATH), or in
-    a clone of eugr's repository. A leading `mods/` is optional.
+
+def _candidates(reference: str, recipe: Path | None, folder: Path, search: str | None) -> Iterator[Path]:
+    """sparkrun's order, with the user's own folders before eugr's repository.
+
+    That is: the source that `@SOURCE/` names and no other; beside the recipe; its repository; eugr's.
     """
-    bases = [*(recipe.absolute().parents[:_LEVELS] if recipe else ()), folder.absolute()]
-    listed = [Path(os.path.expanduser(each)).absolute() for each in (search or "").split(":") if each]
-    clones = [base / _EUGR for base in (*bases, folder.absolute().parent, Path.home())]
-    bases += [*listed, *clones, *_sparkruns_clones()]
-    if reference.startswith("@"):  # sparkrun's @registry/path, of which only a local copy can be used
-        reference = reference.partition("/")[2] or reference
-    paths = [base / middle / os.path.expanduser(reference) for base in bases for middle in ("", "mods")]
-    paths += [base / reference.removeprefix("mods/") for base in listed]
-    scripted = next((path for path in paths if os.path.isfile(path / SCRIPT) or os.path.isfile(path)), None)
-    return scripted or next(filter(os.path.isdir, paths), None)
+    sources = source_names(folder)
+    if scoped := split_reference(reference):
+        reference = scoped[1]
+        if scoped[0] in sources:
+            tree = tree_of(scoped[0], folder)
+            yield from _under(tree.path, reference, tree.name)
+            return
+    above = recipe.absolute().parents[:_LEVELS] if recipe else ()
+    if recipe and (own := tree_holding(recipe)):
+        for base in recipe.absolute().parents:
+            if base.is_relative_to(own.path):
+                yield from _under(base, reference, own.name)
+        above = ()
+    bases = [*above, folder.absolute(), home_folder(folder)]
+    for base in bases:
+        yield from _under(base, reference)
+    for each in filter(None, (search or "").split(":")):
+        yield from _under(listed := Path(os.path.expanduser(each)).absolute(), reference)
+        yield listed / reference.removeprefix("mods/")
+    for name in () if scoped else sources:
+        yield from _under(tree_of(name, folder).path, reference, name)
+    clones = [base / _EUGRS_CLONE for base in (*bases, folder.absolute().parent, Path.home())]
+    for clone in (*clones, *sorted((Path.home() / ".cache/sparkrun/registries").glob("*"))):
+        yield from _under(clone, reference)
 
 
-def _sparkruns_clones() -> list[Path]:
-    """The registries that sparkrun has fetched, eugr's among them."""
-    return sorted((Path.home() / ".cache/sparkrun/registries").glob("*"))
+def _under(base: Path, reference: str, source: str | None = None) -> Iterator[Path]:
+    yield from (base / middle / os.path.expanduser(reference) for middle in ("", "mods"))
+    if source or os.path.isfile(base / MANIFEST):
+        bare = reference.removeprefix("mods/")
+        yield from (mods / bare for mods in (*layout_of(base, source).mods, *([base] if source else ())))
 
 
-def files_of(folder: Path) -> Iterator[Path]:
-    for root, folders, names in os.walk(folder):
-        folders[:] = sorted(set(folders) - {".git", "__pycache__"})
-        links = [name for name in folders if Path(root, name).is_symlink()]
-        yield from (Path(root, name) for name in sorted([*names, *links]))
+def source_for(reference: str, folder: Path) -> str | None:
+    """The source that is not here yet, and in which sparkrun would look for this mod."""
+    name = scoped[0] if (scoped := split_reference(reference)) else EUGR
+    return None if name in source_names(folder) or reference.startswith(("/", "~", ".")) else name
+
+
+def _missing(reference: str, where: str, folder: Path) -> Finding:
+    if source := source_for(reference, folder):
+        why = "sparkrun takes such mods from eugr's repository: run" if source == EUGR else "Run"
+        fix = f"{why} {how_to_add(source)}, or set MODS_PATH to the folder that has it."
+    else:
+        fix = "Check its name, run `sparkserve source update`, or set MODS_PATH to the folder that has it."
+    fix += f" To do without it, pass --skip-mods {mod_name(reference)}."
+    return error("missing-mod", f"the mod {clip(reference)} is not here ({where})", fix)
 
 
 def resolve(
@@ -62,7 +103,7 @@ def resolve(
     wanted = [
         (
             reference,
-            locate(reference, loaded.path, folder, search),
+            locate(reference, loaded.mods_beside or loaded.path, folder, search),
             loaded.document.where("script_mods", position),
         )
         for position, reference in enumerate(loaded.recipe.script_mods)
@@ -80,24 +121,20 @@ def resolve(
     ours, scripts = list(loaded.recipe.mods), []
     for reference, found, where in wanted:
         name = mod_name(reference)
-        if name in known_mods() and not (found and _problem(found) is None):
+        if name in known_mods() and not (found and why_unusable(found) is None):
             ours.append(name)
         elif name in _UNNEEDED:
             message = f"the mod {name} is left out ({where}): {_UNNEEDED[name]}"
             findings.append(warning("mod-skipped", message, "Nothing; `sparkserve doctor` covers the rest."))
         elif found is None:
-            message = f"the mod {clip(reference)} is not here ({where})"
-            fix = (
-                f"sparkrun takes such mods from eugr's repository: run `git clone {_EUGR_URL}` beside the "
-                "recipe, or set MODS_PATH to the folder that has it. "
-                f"To do without it, pass --skip-mods {name}."
-            )
-            findings.append(error("missing-mod", message, fix))
+            findings.append(_missing(reference, where, folder))
             scripts.append(reference)
         else:
-            if problem := _problem(found):
+            if problem := why_unusable(found):
                 fix = f"A mod is a folder or a zip file with {SCRIPT} at its top."
                 findings.append(error("bad-mod", f"the mod {found} {problem} ({where})", fix))
+            else:
+                findings += [script.finding for script in new_scripts([os.path.normpath(found)])]
             scripts.append(os.path.normpath(found))
     return loaded.changed(mods=list(dict.fromkeys(ours)), script_mods=list(dict.fromkeys(scripts))), findings
 
@@ -110,25 +147,3 @@ def _review_skips(skip: set[str], names: list[str], loaded: LoadedRecipe) -> Ite
         guess = nearest(name, names)
         fix = f"Did you mean {guess}?" if guess else "Nothing, if it is meant for another recipe."
         yield warning("unused-setting", f"{loaded.name} has no mod {clip(name)} for SKIP_MODS to skip", fix)
-
-
-def _problem(path: Path) -> str | None:
-    try:
-        if path.is_dir():
-            if not (path / SCRIPT).is_file():
-                return f"has no {SCRIPT}"
-            sizes = [
-                file.lstat().st_size for file, _ in zip(files_of(path), range(MAX_FILES + 1), strict=False)
-            ]
-        else:
-            with zipfile.ZipFile(path) as archive:
-                if SCRIPT not in archive.namelist():
-                    return f"has no {SCRIPT} at its top"
-                sizes = [member.file_size for member in archive.infolist()]
-    except zipfile.BadZipFile:
-        return "is not a zip file"
-    except OSError as problem:
-        return f"cannot be read: {problem.strerror}"
-    if len(sizes) > MAX_FILES or sum(sizes) > MAX_BYTES:
-        return f"passes the limit of {MAX_FILES:,} files or {MAX_BYTES // 10**9} GB"
-    return None

@@ -22,7 +22,7 @@ def test_help_is_a_word_too(capsys, words):
     assert ends(capsys, "help", *words) == ends(capsys, *words, "--help")
 
 
-@pytest.mark.parametrize("words", [(), ("run",)])
+@pytest.mark.parametrize("words", [(), ("run",), ("source",)])
 def test_every_example_is_a_valid_command(capsys, words):
     examples = ends(capsys, *words, "--help")[1].partition("examples:\n")[2].partition("\n\n")[0]
     assert examples.count("\n") >= 3

@@ -4,6 +4,8 @@ import pytest
 
 from sparkserve.base.findings import Refusal
 from sparkserve.cli.main import main
+from sparkserve.container.entry import validate
+from sparkserve.protocol import user
 from sparkserve.recipes.kept import keep_values, read_kept
 from tests.support.planning import command, only, plan
 
@@ -67,3 +69,19 @@ def test_the_other_lines_of_a_file_edited_by_hand_stay(home):
 def test_a_mistake_in_the_file_names_its_line(home, tmp_path):
     keep_values("qwen3-4b", {"PORT": "8001", "MAX_NUM_SEQS": "many"})
     assert "qwen3-4b.env, line 2" in only(plan(tmp_path), "bad-setting")
+
+
+def test_the_container_plans_with_kept_values_and_extends_under_plain_compose(tmp_path, monkeypatch):
+    monkeypatch.setattr(user, "in_our_container", lambda: True)
+    monkeypatch.setattr(user, "PROJECT", tmp_path)
+    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_121a")
+    monkeypatch.setenv("PORT", "8001")  # Compose passes .env on as variables, too
+    (tmp_path / ".env").write_text("PORT=8001\n")
+    (tmp_path / "recipes").mkdir()
+    (tmp_path / "recipes/base.yaml").write_text("format: 1\nmodel: {repo: a/b}\nargs: {seed: 4}\n")
+    (tmp_path / "recipes/mine.yaml").write_text("extends: base\n")
+    keep_values("mine", {"PORT": "8002"}, tmp_path)
+    line = " ".join(validate("mine").order.argv)
+    assert "--seed 4" in line and "--port 8002" in line
+    keep_values("mine", {"MODEL_PATH": str(tmp_path)}, tmp_path)
+    assert "plain Compose cannot mount MODEL_PATH" in str(validate("mine").findings)

@@ -149,7 +149,12 @@ def test_quoted_shell_syntax_is_text(tmp_path):
         ("--seed 1 \\  \n--enforce-eager", "loose-backslash", "warning", "line 7"),
         ("--enforce-eager\n\n# --seed 1 \\", "trailing-comment", "warning", "line 9"),
         ("--enforce-eager --seed 1 \\\n--seed 1", "duplicate-flag", "warning", "line 8"),
-        ("--enforce-eager -q fp8 --quantization awq", "duplicate-flag", "error", "--quantization fp8"),
+        (
+            "--enforce-eager -q fp8 --quantization awq",
+            "duplicate-flag",
+            "warning",
+            "--quantization awq is used",
+        ),
     ],
 )
 def test_defects_are_named_and_the_flags_still_planned(tmp_path, lines, code, level, named):

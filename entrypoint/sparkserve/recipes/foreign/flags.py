@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparkserve.base.findings import Finding, error, warning
+from sparkserve.base.findings import Finding, warning
 from sparkserve.flags.layer import combined
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.words import Argument, split_words
@@ -32,12 +32,13 @@ class Flags:
         if earlier and (both := combined(earlier, argument)):
             argument = both
         elif earlier:
-            report = warning if earlier.words() == argument.words() else error
             message = (
                 f"{argument.name} is given twice, as {earlier} ({earlier.origin}) "
                 f"and as {argument} ({argument.origin})"
             )
-            self.findings.append(report("duplicate-flag", message, "Keep one; vLLM drops the other."))
+            used = earlier if earlier.dotted else argument
+            fix = f"Keep one. As under its own launcher, {used} is used."
+            self.findings.append(warning("duplicate-flag", message, fix))
             if earlier.dotted:
                 return  # vLLM puts dotted keys last
         self.arguments[argument.name], self.lines[argument.name] = argument, line

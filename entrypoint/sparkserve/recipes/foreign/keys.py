@@ -11,9 +11,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from sparkserve.base.entries import clip
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, Refusal, error, nearest, refuse, warning
+from sparkserve.base.paths import shipped
 from sparkserve.base.yamlfile import Document, load_yaml
 from sparkserve.recipes.as_typed import as_typed
 from sparkserve.recipes.foreign.command import other_engine
+from sparkserve.recipes.sources.store import find_in_source, split_reference
 
 MAX_INCLUDES = 8
 
@@ -117,27 +119,35 @@ class Keys(BaseModel):
 
 def is_foreign(data: Mapping[Any, Any]) -> bool:
     bare = isinstance(data.get("model"), str) and not data.keys() & {"args", "settings"}
-    return "format" not in data and (bare or bool(_MARKS & data.keys()))
+    return not data.keys() & {"format", "extends"} and (bare or bool(_MARKS & data.keys()))
 
 
-def with_includes(document: Document, path: Path, depth: int = 0) -> Document:
-    """The file laid over the sibling that it includes."""
+def with_includes(document: Document, path: Path, depth: int = 0, folder: Path | None = None) -> Document:
+    """The file laid over the one that it includes: a sibling, or `@SOURCE/NAME`."""
     if (name := document.data.get("include")) is None:
         return document
     where = document.where("include")
-    if not isinstance(name, str) or name.startswith("@") or "/" in name or depth >= MAX_INCLUDES:
+    scoped = split_reference(name) if isinstance(name, str) else None
+    if not isinstance(name, str) or ("/" in name and not scoped) or depth >= MAX_INCLUDES:
         raise refuse(
             "bad-include",
             f"cannot include {clip(repr(name), 80)} ({where})",
-            f"Name a recipe in the same folder; copy a registry's there. {MAX_INCLUDES} levels is the limit.",
+            f"Name a recipe in the same folder, or @SOURCE/NAME. {MAX_INCLUDES} levels is the limit.",
         )
     candidates = [path.parent / f"{name}{suffix}" for suffix in (".yaml", ".yml", "")]
     source = next(filter(Path.is_file, candidates), candidates[0])
+    try:
+        source = find_in_source(*scoped, folder) if scoped else source
+    except Refusal as refusal:
+        [why] = refusal.findings
+        raise refuse(
+            "bad-include", f"cannot include {clip(name, 80)} ({where}): {why.message}", why.fix
+        ) from None
     base = load_yaml(read_text(source, f"{source.name} (included in {where})"), source.name)
     base = as_typed(base)
     if not isinstance(base.data, dict):
         raise refuse("bad-include", f"{source} is not a recipe ({where})", "Include a recipe file.")
-    below = with_includes(base, source, depth + 1).data
+    below = with_includes(base, source, depth + 1, folder).data
     data = _merge(below, document.data, 0)
     if all(isinstance(side.get("overrides"), list) for side in (below, document.data)):
         data["overrides"] = below["overrides"] + document.data["overrides"]
@@ -168,7 +178,7 @@ def read_keys(document: Document) -> tuple[Keys, list[Finding]]:
     except ValidationError as invalid:
         for problem in invalid.errors():
             key, where = clip(".".join(map(str, problem["loc"]))), document.where(*problem["loc"])
-            fix = "Correct it; docs/moving-from-eugr.md lists the keys."
+            fix = f"Correct it; {shipped('docs/moving-from-eugr.md')} lists the keys."
             findings.append(error("bad-recipe", f"{key} ({where}): {problem['msg']}", fix))
         raise Refusal(*findings) from None
 

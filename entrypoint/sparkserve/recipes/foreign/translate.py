@@ -120,9 +120,7 @@ class _Translator:
         return f"{self.source.label}, line {number}" if number else self.source.label
 
     def _line(self, line: int) -> int | None:
-        """The file's line for a line of the command. Only a literal block keeps its lines apart."""
-        first = self.source.lines.get(("command",))
-        return first + 1 + line if first and ("command",) in self.source.blocks else first
+        return self.source.line_of("command", line)
 
     def _from_command(self, template: str) -> reading.Flags:
         where, values = self.source.where("command"), self.values
