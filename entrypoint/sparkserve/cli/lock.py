@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from sparkserve.base.findings import Finding, Refusal, has_errors
-from sparkserve.base.paths import project_root
+from sparkserve.base.paths import project_root, shipped
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.image import tags
 from sparkserve.lock.indexes import sources_for
@@ -109,6 +109,10 @@ def _update(args: argparse.Namespace) -> int:
         say(f"Wrote {args.lock}.")
         if args.lock.resolve() == project_root() / "wheels.lock":
             _keep_images()
+            if any(change.name == "vllm" for change in changes):
+                say(
+                    f"vLLM has moved. The flag table and the mods must follow: {shipped('docs/upgrading.md')}"
+                )
     return status
 
 

@@ -1,24 +1,33 @@
 """Resolve `wheels.in` into `wheels.lock`: the only code that moves a version."""
 
+import re
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from sparkserve.base.console import say
 from sparkserve.base.files import sha256_of, write_atomically
-from sparkserve.base.findings import Finding, Refusal, error, has_errors, nearest, refuse
+from sparkserve.base.findings import Finding, Refusal, error, has_errors, nearest, refuse, warning
 from sparkserve.lock.check import allowed_clashes, check_lock
 from sparkserve.lock.indexes import Sources, Wheel
 from sparkserve.lock.lockfile import Lock, Pin, parse_lock, read_text, render_lock
-from sparkserve.lock.targets import GLIBC_MINOR, TARGETS, Target
+from sparkserve.lock.targets import GLIBC_MINOR, TARGETS, Target, target_for
 from sparkserve.lock.uv import run_uv
+
+_RESOLVED = re.compile(r"([\w.-]+)==(\S+)\s*(?:# via (.*))?")
+_SPARK = target_for("aarch64", "3.12")
+_INPUT = ""
+"""Stands for the input file among those that require a package."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +35,13 @@ class Change:
     name: str
     old: str | None
     new: str | None
+    required_by: tuple[str, ...] = ()
+    """The packages of the new lock that ask for it, and the input file if that does."""
 
     def __str__(self) -> str:
         if self.old is None:
-            return f"added    {self.name} {self.new}"
+            reason = f", required by {', '.join(self.required_by)}" if self.required_by else ""
+            return f"added    {self.name} {self.new}{reason}"
         if self.new is None:
             return f"removed  {self.name} {self.old}"
         if self.old == self.new:
@@ -37,7 +49,15 @@ class Change:
         return f"moved    {self.name} {self.old} -> {self.new}"
 
 
-def _resolve(wanted: str, target: Target, preferred: Mapping[str, str], sources: Sources) -> dict[str, str]:
+@dataclass(frozen=True)
+class _Release:
+    version: str
+    required_by: frozenset[str]
+
+
+def _resolve(
+    wanted: str, target: Target, preferred: Mapping[str, str], sources: Sources, *options: str
+) -> dict[str, _Release]:
     with tempfile.TemporaryDirectory(prefix="sparkserve-lock-") as scratch:
         wanted_file, output = Path(scratch, "wheels.in"), Path(scratch, "resolved.txt")
         wanted_file.write_text(wanted, encoding="utf-8")
@@ -52,7 +72,8 @@ def _resolve(wanted: str, target: Target, preferred: Mapping[str, str], sources:
                     f"--output-file={output}",
                     f"--python={sys.executable}",
                 ),
-                *("--no-header", "--no-annotate", "--only-binary=:all:", f"--python-version={target.python}"),
+                *("--no-header", "--annotation-style=line", "--only-binary=:all:", *options),
+                f"--python-version={target.python}",
                 f"--python-platform={target.machine}-manylinux_2_{GLIBC_MINOR}",
                 *([] if sources.settings.indexes else ["--no-index"]),
             ],
@@ -61,11 +82,17 @@ def _resolve(wanted: str, target: Target, preferred: Mapping[str, str], sources:
             task=f"resolve for {target}",
             fix="Change the input file. The lock was left as it was.",
         )
-        lines = output.read_text().splitlines()
-    if not lines or not all("==" in line for line in lines):
+        lines = [_RESOLVED.fullmatch(line) for line in output.read_text().splitlines()]
+    if not lines or not all(lines):
         fix = "List packages by name. Put a wheel of your own in a folder and pass --find-links FOLDER."
         raise refuse("lock-unpinned", "the input is empty, or names a URL or path instead of a package", fix)
-    return {name: version for name, _, version in (line.partition("==") for line in lines)}
+    return {line[1]: _Release(line[2], _askers(line[3] or "")) for line in lines if line}
+
+
+def _askers(annotation: str) -> frozenset[str]:
+    """Read uv's note: packages, and `-r FILE` for the input."""
+    named = (each for each in annotation.split(", ") if each and not each.startswith("-c "))
+    return frozenset(_INPUT if each.startswith("-r ") else each for each in named)
 
 
 def _marker(targets: Collection[Target]) -> str:
@@ -136,17 +163,25 @@ def resolve_pins(
     upgrade_all: bool = False,
 ) -> list[Pin]:
     """Resolve pins for every target. Versions stay as in `old` unless the input or the caller moves them."""
+    return _resolve_all(input_file, old, sources, upgrade, upgrade_all)[0]
+
+
+def _resolve_all(
+    input_file: Path, old: Lock | None, sources: Sources, upgrade: Collection[str], upgrade_all: bool
+) -> tuple[list[Pin], dict[str, set[str]]]:
+    """The pins, and by package those that require it."""
     wanted = read_text(input_file)
+    askers: dict[str, set[str]] = defaultdict(set)
     kept = _kept_pins(old, upgrade, upgrade_all)
     releases: dict[tuple[str, str], list[Target]] = defaultdict(list)
     agreed: dict[str, str] = {}
     for target in TARGETS:
         say(f"Resolving for {target}...")
         preferred = agreed | {pin.name: pin.version for pin in kept if pin.applies_to(target)}
-        versions = _resolve(wanted, target, preferred, sources)
-        agreed |= versions
-        for release in versions.items():
-            releases[release].append(target)
+        for name, release in _resolve(wanted, target, preferred, sources).items():
+            agreed[name] = release.version
+            releases[name, release.version].append(target)
+            askers[name] |= {asker or input_file.name for asker in release.required_by}
 
     say(f"Choosing wheels for {len(releases)} releases...")
     before = {(pin.name, pin.version): pin for pin in kept}
@@ -154,7 +189,51 @@ def resolve_pins(
         results = list(pool.map(lambda r: _pin(r[0], r[1], releases[r], sources, before.get(r)), releases))
     if findings := [result for result in results if isinstance(result, Finding)]:
         raise Refusal(*dict.fromkeys(findings))
-    return [result for result in results if isinstance(result, Pin)]
+    return [result for result in results if isinstance(result, Pin)], askers
+
+
+def _limits(input_file: Path) -> dict[str, tuple[Requirement, int]]:
+    """The input's requirements that limit a version, each with its line."""
+    found: dict[str, tuple[Requirement, int]] = {}
+    for number, line in enumerate(read_text(input_file).split("\n"), 1):
+        with suppress(InvalidRequirement):  # a comment or an option: uv has accepted the file
+            if (requirement := Requirement(line.partition(" #")[0].strip())).specifier:
+                found[canonicalize_name(requirement.name)] = requirement, number
+    return found
+
+
+def _held_back(
+    input_file: Path,
+    pins: Sequence[Pin],
+    askers: Mapping[str, set[str]],
+    named: Collection[str],
+    sources: Sources,
+) -> Iterator[Finding]:
+    """Say which newer versions the input rules out, and why a named package did not reach its newest."""
+    limits, locked = _limits(input_file), {pin.name: pin.version for pin in pins if pin.applies_to(_SPARK)}
+    named = {canonicalize_name(name) for name in named}
+    if not (names := sorted((limits.keys() | named) & locked.keys())):
+        return
+    say("Looking for newer versions...")
+    try:
+        newest = _resolve("\n".join(names), _SPARK, {}, sources, "--no-deps")
+    except Refusal as refusal:
+        yield warning(
+            "lock-held-back", refusal.findings[0].message, "Nothing; newer versions were not looked up."
+        )
+        return
+    for name in names:
+        if Version(newer := newest[name].version) <= Version(locked[name]):
+            continue
+        held = f"{name} {newer} exists, but the lock has {locked[name]}"
+        if name in limits and newer not in limits[name][0].specifier:
+            requirement, line = limits[name]
+            message = f"{held}: {input_file.name}, line {line} says {requirement}"
+            yield warning("lock-held-back", message, "To move it, edit that line and update again.")
+        elif name in named:
+            others = ", ".join(sorted(askers[name] - {input_file.name})) or "what it requires itself"
+            fix = f"To see which limit applies, add {name}>={newer} to {input_file.name} and update again."
+            yield warning("lock-held-back", f"{held}, to agree with {others}", fix)
 
 
 def changes(old: Sequence[Pin], new: Sequence[Pin]) -> list[Change]:
@@ -173,10 +252,12 @@ def update_lock(
 ) -> tuple[list[Change], list[Finding]]:
     """Resolve the input into a lock. A new lock is written only if it passes `lock check`."""
     old = parse_lock(path)[0] if path.exists() else None
-    pins = resolve_pins(input_file, old, sources, upgrade, upgrade_all)
+    pins, askers = _resolve_all(input_file, old, sources, upgrade, upgrade_all)
     say("Checking the result...")
     findings = check_lock(Lock(path, tuple(pins)), sources, allowed_clashes(path))
+    findings += _held_back(input_file, pins, askers, upgrade, sources)
     if not dry_run and not has_errors(findings):
         comment = f"Made from {input_file.name} by `sparkserve lock update`. Do not edit."
         write_atomically(path, render_lock(pins, TARGETS, comment))
-    return changes(old.pins if old else (), pins), findings
+    changed = changes(old.pins if old else (), pins)
+    return [replace(each, required_by=tuple(sorted(askers.get(each.name, ())))) for each in changed], findings

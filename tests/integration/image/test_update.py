@@ -13,7 +13,11 @@ def test_versions_move_only_when_asked(commands, index, tmp_path):
     make_wheel(index.folder, "six")
     for tag in ("py3-none-any", "cp312-cp312-manylinux_2_28_aarch64"):
         make_wheel(index.folder, "lib", tag=tag)
-    assert commands.run(*UPDATE).stdout == "added    app 1.0\nadded    lib 1.0\nadded    six 1.0\n"
+    assert commands.run(*UPDATE).stdout.splitlines() == [
+        "added    app 1.0, required by wheels.in",
+        "added    lib 1.0, required by app",
+        "added    six 1.0, required by app",
+    ]
     _, lib, six = load_lock(tmp_path / "wheels.lock").pins
     assert [len(target.fitting(lib.wheel_names)) for target in TARGETS] == [1, 1, 1, 1]
     assert six.marker == 'python_version == "3.12"'
@@ -23,8 +27,23 @@ def test_versions_move_only_when_asked(commands, index, tmp_path):
     make_wheel(index.folder, "lib", "1.1")
     assert commands.run(*UPDATE).stdout == "Nothing changed.\n"
     assert "moved    app 1.0 -> 2.0" in commands.run(*UPDATE, "--all", "--dry-run").stdout
-    assert commands.json(*UPDATE, "lib")["changes"] == [{"name": "lib", "old": "1.0", "new": "1.1"}]
+    assert commands.json(*UPDATE, "lib")["changes"] == [
+        {"name": "lib", "old": "1.0", "new": "1.1", "required_by": ["app"]}
+    ]
     assert "Did you mean lib?" in commands.run(*UPDATE, "libb", status=1).stderr
+
+
+def test_it_says_what_holds_a_version_back(commands, index, tmp_path):
+    (tmp_path / "wheels.in").write_text("# The engine\nApp==1.0  # known to work\n")
+    for version in ("1.0", "2.0"):
+        make_wheel(index.folder, "app", version, requires=["lib<2"])
+        make_wheel(index.folder, "lib", version)
+    by_input = "app 2.0 exists, but the lock has 1.0: wheels.in, line 2 says App==1.0"
+    assert by_input in commands.run(*UPDATE).stderr
+    assert [finding["message"] for finding in commands.json(*UPDATE, "lib")["findings"]] == [
+        by_input,
+        "lib 2.0 exists, but the lock has 1.0, to agree with app",
+    ]
 
 
 def test_a_bad_result_leaves_the_lock_alone(commands, index, tmp_path):
