@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import Refusal, refuse
-from sparkserve.base.paths import cache_root, state_root
+from sparkserve.base.paths import cache_root, run_command, state_root
 from sparkserve.host import servers
 from sparkserve.plan.launch import Launch
 from sparkserve.settings.rules import ENGINE_PREFIXES, HOST_VARIABLES
@@ -115,7 +115,7 @@ def last_good(name: str, *, previous: bool = False) -> StoredLaunch:
     raise refuse(
         "no-earlier-launch",
         message,
-        "Start it with ./run-recipe.sh. Under plain Compose, use `docker compose restart`.",
+        f"Start it with {run_command()}. Under plain Compose, use `docker compose restart`.",
     )
 
 

@@ -15,7 +15,7 @@ import psutil
 
 from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import Finding, Refusal, nearest, refuse, warning
-from sparkserve.base.paths import state_root
+from sparkserve.base.paths import run_command, state_root
 from sparkserve.host import native_processes
 from sparkserve.host.claim import START_LOCK as START_LOCK
 from sparkserve.host.claim import is_starting as is_starting
@@ -92,7 +92,7 @@ def find_server(name: str | None = None, *, running: bool = True) -> Server:
     guess = name and not wanted and nearest(name, [server.name for server in servers])
     message = f"{name} is not running" if name else "no recipe is running"
     raise refuse(
-        "not-running", message, f"Did you mean {guess}?" if guess else "Start one: ./run-recipe.sh NAME -d"
+        "not-running", message, f"Did you mean {guess}?" if guess else f"Start one: {run_command()} NAME -d"
     )
 
 

@@ -14,7 +14,7 @@ from sparkserve import __version__
 from sparkserve.base.console import say
 from sparkserve.base.files import exclusive, link_or_copy
 from sparkserve.base.findings import refuse
-from sparkserve.base.paths import cache_root, project_root
+from sparkserve.base.paths import cache_root, project_root, shipped
 from sparkserve.image import docker, tags
 from sparkserve.image.fingerprint import STEPS, Fingerprint, fingerprint, lock_digest, project_files
 
@@ -56,7 +56,8 @@ def _require_base(base: str, target: str) -> str:
         with docker.start("pull", "--", base, stdout=sys.stderr.fileno(), stderr=subprocess.PIPE) as pull:
             errors = pull.communicate()[1].decode(errors="replace").strip()
         if pull.returncode or not (details := docker.inspect("image", base)):
-            local = " scripts/make-base-image.sh makes one without a registry." if target == "demo" else ""
+            script = shipped("scripts/make-base-image.sh")
+            local = f" {script} makes one without a registry." if target == "demo" else ""
             raise refuse(
                 "base-image-unavailable",
                 f"the base image {base} is not on this machine and cannot be pulled: {errors}",

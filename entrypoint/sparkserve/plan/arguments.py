@@ -10,6 +10,7 @@ from typing import Any
 
 from sparkserve.base.entries import Entry
 from sparkserve.base.findings import Finding, Refusal, error, warning
+from sparkserve.base.paths import run_command
 from sparkserve.flags.layer import Layer, from_mapping, from_words, long_name, merge_json
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.values import BadValue, as_text, convert
@@ -192,7 +193,8 @@ class Arguments:
                 f"The model needs this value. If you are sure, edit a copy of {self.loaded.document.label}."
             )
         return (
-            f"No setting changes it: pass it to run-recipe.sh after --, or edit {self.loaded.document.label}."
+            f"No setting changes it: pass it to {run_command()} after --, "
+            f"or edit {self.loaded.document.label}."
         )
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from sparkserve.base.entries import Entry
 from sparkserve.base.findings import Finding, error, warning
-from sparkserve.base.paths import cache_root
+from sparkserve.base.paths import cache_root, run_command
 from sparkserve.flags.table import FlagTable, locked_table
 from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.schema import Image, Recipe
@@ -148,7 +148,7 @@ def _ties(loaded: LoadedRecipe, image: Image) -> str:
 
 
 def _why_not(seen: ImageKnowledge) -> str:
-    return "is not on this machine" if seen == "absent" else "only ./run-recipe.sh can start, with Docker"
+    return "is not on this machine" if seen == "absent" else f"only {run_command()} can start, with Docker"
 
 
 def _how_to_get(image: Image) -> str:
@@ -164,7 +164,7 @@ def _how_to_get(image: Image) -> str:
 def _needs_launcher(loaded: LoadedRecipe, where: str) -> Finding:
     recipe = loaded.recipe
     what = f"the image {recipe.image.name} ({where})" if recipe.image else "an image with its mods and wheels"
-    fix = "Start it with ./run-recipe.sh, without --native."
+    fix = f"Start it with {run_command()}, without --native."
     if not recipe.own_command and not recipe.wheels:
         fix += f" To try it on our engine alone, set RECIPE_IMAGE={OURS}"
         if recipe.script_mods:

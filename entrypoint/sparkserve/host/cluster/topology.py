@@ -11,6 +11,7 @@ from itertools import combinations
 from typing import Literal
 
 from sparkserve.base.findings import Finding, error, has_errors, warning
+from sparkserve.base.paths import shipped
 from sparkserve.host.cluster.links import Device, Interface, Links
 
 Layout = Literal["pair", "switch", "mesh", "ring", "sockets"]
@@ -19,7 +20,10 @@ Graph = Mapping[str, Collection[str]]
 # Each neighbour is behind another port, so NCCL must pick a device by subnet and must not bond them.
 _SWITCHLESS = {"NCCL_IB_SUBNET_AWARE_ROUTING": "1", "NCCL_IB_MERGE_NICS": "0", "NCCL_NET_PLUGIN": "none"}
 _LAYOUT_ENV = {"mesh": _SWITCHLESS, "ring": _SWITCHLESS | {"NCCL_ALGO": "Ring"}}
-_CABLE = "Check the cables, and give both ends of each an IPv4 address in one subnet (docs/cluster.md)."
+_CABLE = (
+    "Check the cables, and give both ends of each an IPv4 address in one subnet "
+    f"({shipped('docs/cluster.md')})."
+)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sparkserve.base.findings import Finding, error
+from sparkserve.base.paths import shipped
 from sparkserve.probe.markdown import escape, literal, table
 from sparkserve.probe.results import parse_json
 from sparkserve.probe.text import excerpt
@@ -60,5 +61,5 @@ def read_kernel_run(status: int, output: str, errors: str) -> tuple[KernelRun | 
     if run and not status:
         return run, []
     last_words = excerpt("\n".join(errors.strip().splitlines()[-3:]), 800) if status else "it left no results"
-    fix = "Send us this report. docs/kernels.md says how to run it alone."
+    fix = f"Send us this report. {shipped('docs/kernels.md')} says how to run it alone."
     return run, [error("kernel-benchmark-failed", f"the kernels' benchmark failed: {last_words}", fix)]
