@@ -7,11 +7,10 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from sparkserve.base.findings import Refusal
 from sparkserve.cli.output import print_findings, print_json, say
@@ -22,6 +21,7 @@ from sparkserve.host.control import Serving, Show, start_server, stop_server
 from sparkserve.host.waiting import Started, follow_log
 from sparkserve.plan.launch import Launch, Plan
 from sparkserve.plan.request import Request
+from sparkserve.protocol.routes import COMPLETIONS, ROUTES
 from sparkserve.protocol.state import State, boot_logs, describe
 
 _PEER_PATIENCE = 45
@@ -46,7 +46,7 @@ def show_start(start: Callable[[], Serving], plan: Plan, *, detach: bool, as_jso
             where = {"url": f"{launch.url}/v1", "models": state.models}
             print_json(replace(plan, launch=launch).as_json() | where)
         else:
-            _print_address(launch, state.models[0])
+            _print_address(launch, state)
         return 0 if detach else _stay(launch, started)
     except KeyboardInterrupt:
         if detach or not started.fresh:
@@ -106,14 +106,24 @@ def _say_how_workers_are(name: str) -> None:
             say(f"rank {rank.number} on {rank.address}: {rank.summary}")
 
 
-def _print_address(launch: Launch, model: str) -> None:
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
+def _example(launch: Launch, state: State) -> tuple[str, Mapping[str, object]]:
+    """A route that this server has, and a request for it."""
+    if state.route in ROUTES and state.route != COMPLETIONS:
+        return state.route, ROUTES[state.route].body
+    if launch.recipe.capabilities == ["completion"]:
+        return COMPLETIONS, {"prompt": "Once upon a time", "max_tokens": 64}
+    return "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+
+
+def _print_address(launch: Launch, state: State) -> None:
+    route, request = _example(launch, state)
+    body = json.dumps({"model": state.models[0], **request})
     key = ' -H "Authorization: Bearer $API_KEY"' if launch.api_key else ""
     print(f"{launch.name} is ready at {launch.url}/v1")
     if launch.api_key and os.environ.get("API_KEY") != launch.api_key:
         print(f'API_KEY="$({_own_command()} status {launch.name} --key)"')
     print(
-        f"curl {shlex.quote(launch.url + '/v1/chat/completions')}{key} -H 'Content-Type: application/json' "
+        f"curl {shlex.quote(launch.url + route)}{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(body)}",
         flush=True,
     )
@@ -121,8 +131,7 @@ def _print_address(launch: Launch, model: str) -> None:
 
 def _own_command() -> str:
     """Name this program as the user's shell can run it. In a checkout it is not on the PATH."""
-    beside = Path(sys.executable).with_name("sparkserve")
-    return "sparkserve" if shutil.which("sparkserve") or not beside.exists() else shlex.quote(str(beside))
+    return "sparkserve" if shutil.which("sparkserve") else f"{shlex.quote(sys.executable)} -m sparkserve"
 
 
 def _stay(launch: Launch, started: Started) -> int:

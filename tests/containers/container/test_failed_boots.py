@@ -14,8 +14,8 @@ def user(demo_image):
 
 
 def test_a_boot_that_cannot_succeed_is_tried_once_explained_and_keeps_its_log(user):
-    """The demo's model was made for 8,192 tokens, which only vLLM finds out."""
-    refusal = user.start(MAX_MODEL_LEN=100_000, status=1).stderr
+    """The demo's model was made for 8,192 tokens, which with this flag only vLLM finds out."""
+    refusal = user.start("--", "--config-format=hf", MAX_MODEL_LEN=100_000, status=1).stderr
     assert "[length-beyond-model]" in refusal
     assert "MAX_MODEL_LEN=8192" in refusal
     user.becomes("unhealthy")

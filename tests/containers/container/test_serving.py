@@ -81,6 +81,7 @@ def test_starts_that_cannot_work_leave_it_serving(user, monkeypatch):
     assert f"{folder}/model.safetensors is truncated" in refused(MODEL_PATH=folder)
     assert f"MODEL_PATH={folder}" in refused(MODEL_PATH=folder.parent)
     assert "[line-too-long]" in refused(NOTE="x" * 200_000)
+    assert "[length-beyond-model]" in refused(MAX_MODEL_LEN=32768)
     monkeypatch.setattr(user.cli, "command", ("prlimit", "--fsize=1000", *user.cli.command))
     assert "[state-unwritable]" in refused()
 

@@ -7,7 +7,6 @@ import signal
 import socket
 import stat
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -84,9 +83,8 @@ def test_a_port_that_another_recipe_holds_is_put_down_to_that_recipe(serving):
 
 
 def test_the_printed_lines_and_smoke_know_a_key_that_was_given_once(serving):
-    env = serving.cli.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     lines = serving.printed.split("\n", 1)[1]
-    reply = subprocess.run(["sh", "-c", lines], env=env, capture_output=True, check=True)
+    reply = subprocess.run(["sh", "-c", lines], env=serving.cli.env, capture_output=True, check=True)
     assert json.loads(reply.stdout)["choices"] and KEY not in serving.printed
     smoke = serving.cli.run("smoke", status=None)
     assert "good" in smoke.stdout + smoke.stderr and "401" not in smoke.stderr
