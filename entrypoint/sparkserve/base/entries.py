@@ -15,23 +15,26 @@ _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$", re.IGNORECASE
 )
 _SECRET_WORD = re.compile(
-    r"(?i)(TOKEN|APIKEYS?|SECRETS?|PASS(WORD|WD|PHRASE)S?|CREDENTIALS?"
-    r"|(^|_)(KEYS?|PASS|AUTH)|_PWD?|_PAT)\d*(_|$)"
+    r"(?i)(TOKEN|APIKEYS?|SECRETS?|PASS(WORD|WD|PHRASE)S?|CREDENTIALS?|CONNECTION_STRING|COOKIE"
+    r"|(^|_)(KEYS?|PASS|AUTH|PW)|_PWD|_PAT)\d*(_|$)|KEY\d*$"
 )
 _PLACE = re.compile(r"(?i)_(PATH|FILE|DIR|SOCK)$")
 # All of a URL before its last @. A token may stand as the user, and a password may hold @ or /.
-_LOGIN = re.compile(r"(?<=://)(\S{1,1000})(?=@)")
+_AFTER_SCHEME = re.compile(r"(?<=://)\S+")
 _HUB_TOKEN = re.compile(
     r"(hf_[A-Za-z0-9]{20,}|(?<![\w/.-])hf_(?!overrides|transfer|config|models)[A-Za-z0-9]{6,}(?![\w/]))"
 )
-# The value of a flag such as --api-key, of a secret's line that ran into another, or of a key in JSON.
+# The value of a flag such as --api-key, of a secret in a line, a query or a header, or of a key in JSON.
 _ASSIGNED = re.compile(
     r"""(?:-(?:api|hf)[-_]?(?:k|t)\w{0,4}[= ]+|(?:API_?KEYS?|TOKEN|SECRET|PASSWORD)=(?!<)"""
-    r"""|"(?:\w{0,40}(?:api_?key|secret|password|secret_key|access_key|hf_token|auth_token)|token)": *(?="))"""
-    r"""['"]?([^\s'"]+)"""
+    r"""|(?i:api[-_]?key|password|secret|(?:^|[?&;,\s_])token|[?&](?:key|sig|signature))=(?!<)"""
+    r"""|(?i:authorization[=:] ?(?:basic|bearer)|\bbearer)(?: |%20)(?=\S{6})"""
+    r"""|"(?:\w{0,40}(?:api_?key|secret|password|(?:secret|access)_key|(?:hf|auth)_token)|token)"""
+    r"""": *(?="))['"]?([^\s'"]+)"""
 )
-# A shorter secret would match ordinary words. It is still hidden wherever its own variable is shown.
-_SHORTEST_SEARCHED = 6
+# Such a secret would match ordinary text, and hiding that would give it away and spoil a log's diagnosis.
+# It is still hidden wherever its own variable is shown.
+_ORDINARY = re.compile(r"(?s).{0,5}|[A-Za-z][a-z]{5,6}")
 
 
 class Source(Enum):
@@ -102,7 +105,7 @@ def _with_scheme(name: str, value: str) -> str:
 
 
 def _embedded(value: str) -> list[str]:
-    logins = _LOGIN.findall(value)
+    logins = [rest.rpartition("@")[0] for rest in _AFTER_SCHEME.findall(value)]
     passwords = [login.partition(":")[2] for login in logins]
     return [*logins, *passwords, *_HUB_TOKEN.findall(value), *_ASSIGNED.findall(value)]
 
@@ -112,6 +115,8 @@ def shown(name: str, value: str) -> str:
     if value and looks_secret(name, value):
         return REDACTED
     text = _with_scheme(name, value)
+    if name.upper().endswith(("_PROXY", "_ENDPOINT", "_URL")) and "@" in text:
+        text, value = text.replace(" ", "%20"), value.replace(" ", "%20")  # a password may hold a space
     hidden = _ASSIGNED.sub(lambda found: found[0].removesuffix(found[1]) + REDACTED, hide_tokens(text))
     return hidden[len(text) - len(value) :]
 
@@ -119,12 +124,17 @@ def shown(name: str, value: str) -> str:
 def secrets_of(variables: Mapping[str, str]) -> set[str]:
     found = {value for name, value in variables.items() if looks_secret(name, value)}
     found.update(part for name, value in variables.items() for part in _embedded(_with_scheme(name, value)))
-    return {secret for secret in found if len(secret) >= _SHORTEST_SEARCHED}
+    return {secret for secret in found if not _ORDINARY.fullmatch(secret)}
 
 
 def hide_logins(text: str) -> str:
     """Hide both the user and the password of every URL, since an index's token may stand as either."""
-    return _LOGIN.sub(REDACTED, text)
+    return _AFTER_SCHEME.sub(_without_login, text)
+
+
+def _without_login(found: re.Match[str]) -> str:
+    login, at, rest = found[0].rpartition("@")
+    return REDACTED + at + rest if login else found[0]
 
 
 def hide_tokens(text: str) -> str:

@@ -11,6 +11,7 @@ _SWITCH_KEY = re.compile(
     r"|thinking|think|truncate|normalize|causal|tie|bias|strict|verbose|debug|return|output|preserve|clear|drop"
     r"|low_effort|interleaved)(_|$)"
 )
+TEXT_KEY = re.compile(r"(^|_)(mode|level|type|format|backend|lang|language|locale|name|(?<!low_)effort)$")
 
 
 def is_switch_word(value: Any, text: Any) -> bool:
@@ -53,5 +54,5 @@ def _in_json(key: str, value: Any, text: Any, flag: Flag | None) -> Any:
     if isinstance(value, list):
         return [_in_json(key, item, spelt, flag) for item, spelt in zip(value, text, strict=True)]
     kind = flag.key_values.get(key) if flag else None
-    switch = kind == "bool" if kind else _SWITCH_KEY.search(key)
+    switch = kind == "bool" if kind else _SWITCH_KEY.search(key) and not TEXT_KEY.search(key)
     return text if is_switch_word(value, text) and not switch else value

@@ -14,12 +14,15 @@ import types
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 FORMAT = 1
 OPENING = '{\n "format"'
 AS_INSTALLED = "--as-installed"
 """The argument that keeps this environment's device and plugins."""
 
+_LARGEST_NESTED = 40
+"""Keys. A larger object, such as a model's whole configuration, is vLLM's to fill in."""
 _TYPES = {
     "str": "text",
     "parse_reasoning_parser": "text",
@@ -42,11 +45,18 @@ def _describe_type(convert: Any) -> dict[str, Any]:
         return {"type": "keyword" if convert("A-b") == "a_b" else "text"}
     if name == "parse_dataclass":
         config = convert.__defaults__[0]
-        strict = getattr(config, "__pydantic_config__", {}).get("extra") == "forbid"
         return {"type": "config"} | (
-            {"keys": _field_names(config), "key_values": _key_values(config)} if strict else {}
+            {"keys": _field_names(config), "key_values": _key_values(config)} if _is_strict(config) else {}
         )
     return {"type": _TYPES.get(name, "unknown")}
+
+
+def _is_strict(config: Any) -> bool:
+    return bool(getattr(config, "__pydantic_config__", {}).get("extra") == "forbid")
+
+
+def _is_positive(default: Any) -> bool:
+    return any(getattr(limit, "gt", None) == 0 for limit in getattr(default, "metadata", ()))
 
 
 def _field_names(config: Any) -> list[str]:
@@ -75,10 +85,16 @@ def _key_values(config: Any) -> dict[str, Any]:
         only = members[0] if len(members) == 1 else None
         if isinstance(only, enum.EnumMeta):
             found[key] = sorted(only.__members__)
+        elif _is_strict(only) and key.endswith("_config") and len(_field_names(only)) < _LARGEST_NESTED:
+            found[key] = dict.fromkeys(_field_names(only), "any") | _key_values(only)
         elif key in rewritten:
             continue
+        elif only is int and _is_positive(config.__dataclass_fields__[key].default):
+            found[key] = "positive"
         elif only in (int, float, bool):
             found[key] = only.__name__
+        elif typing.get_origin(only) is list:
+            found[key] = "list"
         elif typing.get_origin(only) is typing.Literal and all(
             isinstance(n, str) for n in typing.get_args(only)
         ):
@@ -157,6 +173,16 @@ def _speculative_keys() -> Iterable[str]:
     return _field_names(SpeculativeConfig)
 
 
+def _takes_integers(name: str, read: Callable[[], Any]) -> bool:
+    """Whether vLLM stops on a word in this variable, since it reads a whole number there."""
+    with mock.patch.dict(os.environ, {name: "true"}):
+        try:
+            read()
+        except Exception as problem:  # noqa: BLE001 - each variable has its own reader
+            return "invalid literal for int()" in str(problem)
+    return False
+
+
 # The parser takes any text for these flags; the engine looks it up in a registry much later.
 _REGISTRIES: list[tuple[str, str, Callable[[], Iterable[str]]]] = [
     ("--tool-call-parser", "names", _tool_parsers),
@@ -202,6 +228,9 @@ def extract() -> dict[str, Any]:
         "format": FORMAT,
         "vllm": __version__,
         "variables": sorted(envs.environment_variables),
+        "integer_variables": sorted(
+            name for name, read in envs.environment_variables.items() if _takes_integers(name, read)
+        ),
         "removed_variables": dict(getattr(envs, "removed_environment_variables", {})),
         "flags": [flags[name] for name in sorted(flags)],
     }

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 
 from sparkserve.flags.words import Argument
 
-_FILES = (
+FILE_FLAGS = (
     *("--chat-template", "--tool-parser-plugin", "--reasoning-parser-plugin"),
     *("--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"),
 )
-_REPO_OR_FOLDER = ("--tokenizer", "--hf-config-path", "--generation-config", "--spec-model")
+"""The launcher mounts these by itself."""
+_REPO_OR_FOLDER = (
+    *("--tokenizer", "--hf-config-path", "--generation-config", "--spec-model"),
+    "--mm-encoder-fp8-scale-path",
+)
 _KEYS = {"--speculative-config": "model", "--lora-modules": "path"}
 _PATH_STARTS = ("/", "./", "../", "~", "$")
 
@@ -21,7 +25,7 @@ def named_paths(argument: Argument) -> Iterator[str]:
             inline, built_in = set(value) & set("{}\n"), value.startswith("template_")
             if not (inline or built_in or value == "None"):
                 yield value
-        elif argument.name in _FILES:
+        elif argument.name in FILE_FLAGS:
             if "/" in value or value.endswith((".py", ".pem", ".crt", ".key")):
                 yield value
         elif (path := _folder(argument.name, value)).startswith(_PATH_STARTS):

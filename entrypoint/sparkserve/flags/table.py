@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from sparkserve.base.files import read_text
 
@@ -31,8 +32,8 @@ class Flag:
     """The JSON keys that the parser accepts."""
     later_keys: Sequence[str] = ()
     """The JSON keys that the engine knows, where the parser accepts any."""
-    key_values: Mapping[str, str | Sequence[str]] = field(default_factory=dict, hash=False)
-    """By JSON key: `int`, `float`, `bool`, or the names that it takes."""
+    key_values: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """By JSON key: a type such as `int` or `list`, the names that it takes, or the same for its own keys."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,16 @@ class FlagTable:
     """False when it stands in for another vLLM's table, so that what it does not know only warns."""
     locked: bool = True
     """False when it was read from another image, of which our list of pitfalls says nothing."""
+    integer_variables: frozenset[str] = frozenset()
+    """The variables in which anything but a whole number stops vLLM."""
 
     @classmethod
     def parse(cls, text: str) -> "FlagTable":
         data = json.loads(text)
         flags = [Flag(**flag) for flag in data["flags"]]
         spellings = {word: flag for flag in flags for word in (flag.name, *flag.aliases, *flag.negations)}
-        return cls(data["vllm"], spellings, frozenset(data["variables"]), data["removed_variables"])
+        variables, integers = frozenset(data["variables"]), frozenset(data.get("integer_variables", ()))
+        return cls(data["vllm"], spellings, variables, data["removed_variables"], integer_variables=integers)
 
 
 @cache

@@ -2,14 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from sparkserve.base.entries import clip
 from sparkserve.flags.advice import FORK_ONLY as FORK_ONLY
-from sparkserve.flags.advice import for_value
+from sparkserve.flags.advice import for_bad_json, for_key, for_value
 from sparkserve.flags.advice import suggest as suggest
 from sparkserve.flags.table import Flag
 
@@ -18,8 +14,7 @@ JSON_TYPES = ("json", "config", "json-or-text")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
 _STRING_OR_SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?[kKmMgGtT])\b')
 _LORA_KEYS = {"name", "path"}
-_KEY_TYPES = {"int": int, "float": float, "bool": bool}
-_EXPECTED = {
+EXPECTED = {
     "bool": "true or false",
     "int": "a whole number, without separators",
     "float": "a number with a decimal point, such as 0.85",
@@ -62,7 +57,7 @@ def convert(flag: Flag, text: str) -> Any:
     except BadValue:
         raise
     except (ValueError, OverflowError):
-        raise BadValue("bad-value", "has the wrong type", f"Give {_EXPECTED[flag.type]}.") from None
+        raise BadValue("bad-value", "has the wrong type", f"Give {EXPECTED[flag.type]}.") from None
     if flag.choices and str(value) not in flag.choices:
         raise BadValue(
             "bad-choice",
@@ -70,26 +65,6 @@ def convert(flag: Flag, text: str) -> Any:
             for_value(flag.name, text) or suggest(text, flag.choices),
         )
     return value
-
-
-def wrong_keys(flag: Flag, value: Mapping[str, Any], more: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
-    """Each value in a flag's JSON that its key cannot take, with the fix. `more` are names that mods add."""
-    for key, item in value.items():
-        kind = flag.key_values.get(key.replace("-", "_"))
-        if kind is None or item is None:
-            continue
-        if isinstance(kind, str):
-            try:
-                TypeAdapter(_KEY_TYPES[kind]).validate_python(item)
-            except ValidationError:
-                yield f"has the wrong type for {key}", f"Give {_EXPECTED[kind]}."
-        elif isinstance(item, str) and "." not in item:  # a dotted name is a class of the user's
-            names = [*kind, *more, *(["auto"] if key.endswith("backend") and kind[0].isupper() else [])]
-            if item.lower().replace("-", "_") not in {name.lower().replace("-", "_") for name in names}:
-                yield (
-                    f"has the unknown {key} {clip(item, 80)!r}",
-                    for_value(key, item) or suggest(item, names),
-                )
 
 
 def _convert(flag: Flag, text: str) -> Any:
@@ -121,11 +96,8 @@ def _json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as problem:
-        raise BadValue(
-            "bad-json",
-            f"is not valid JSON ({getattr(problem, 'msg', 'too deep or too long')})",
-            """Use straight double quotes inside and single quotes around it, like '{"key": "value"}'.""",
-        ) from None
+        reason = f"is not valid JSON ({getattr(problem, 'msg', 'too deep or too long')})"
+        raise BadValue("bad-json", reason, for_bad_json(text)) from None
 
 
 def _config(flag: Flag, text: str) -> dict[str, Any]:
@@ -141,5 +113,5 @@ def _config(flag: Flag, text: str) -> dict[str, Any]:
         raise BadValue("bad-json", "is not a JSON object", """Write it like '{"key": "value"}'.""")
     for key in value:
         if flag.keys and key not in flag.keys:
-            raise BadValue("unknown-json-key", f"has the unknown key {key!r}", suggest(key, flag.keys), key)
+            raise BadValue("unknown-json-key", f"has the unknown key {key!r}", for_key(key, flag.keys), key)
     return value

@@ -70,7 +70,8 @@ class Argument:
         )
 
 
-def _fits(flag: Flag, values: Sequence[str]) -> bool:
+def fits(flag: Flag, values: Sequence[str]) -> bool:
+    """Whether the flag takes these values."""
     if not values or flag.arity == 0:
         return not values and flag.arity in (0, "?", "*")
     try:
@@ -92,8 +93,8 @@ def unknown_flag(name: str, origin: str, table: FlagTable, values: Sequence[str]
         message = f"{clip(name)} is the start of several flags ({origin})"
         return error("ambiguous-flag", message, f"Write one in full: {', '.join(sorted(starts)[:8])}.")
     guess = near_typo(name if name.startswith("--") else f"-{name}", table.spellings)
-    fits = guess and (values is None or _fits(table.spellings[guess], values))
-    fix = known or (f"Did you mean {guess}?" if fits else "Remove it.")
+    fitting = guess and (values is None or fits(table.spellings[guess], values))
+    fix = known or (f"Did you mean {guess}?" if fitting else "Remove it.")
     if table.exact:
         message = f"vLLM {table.vllm} has no flag {clip(name)} ({origin})"
         return error("unknown-flag", message, FORK_ONLY.get(name, fix))

@@ -15,6 +15,7 @@ from sparkserve.settings.general import Settings
 
 KEY_MIDDLEWARE = "sparkserve.container.access.RequireApiKey"
 _SHARE_SETTING = "GPU_MEMORY_UTILIZATION"
+_PIECES = "--long-prefill-token-threshold"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def build_command(
     runnable, of_ray = _without_ray(with_users) if adapted.drops_ray else (with_users, [])
     sized, of_share = _with_share_settled(runnable, _own_share(of_recipe, adapted, values), settings, values)
     secrets, of_secrets = _secrets(sized, settings)
-    public = sized.without(*SECRET_FLAGS)
+    public = _without_needless_threshold(sized).without(*SECRET_FLAGS)
     guarded = _with_key_check(public) if "VLLM_API_KEY" in secrets else public
     return Command(guarded, secrets, (*of_ray, *of_share, *of_secrets))
 
@@ -81,6 +82,13 @@ def _without_ray(arguments: Arguments) -> tuple[Arguments, list[Finding]]:
     return arguments.without(EXECUTOR), [warning("no-ray", message, ON_NATIVE_EXECUTOR)]
 
 
+def _without_needless_threshold(arguments: Arguments) -> Arguments:
+    """Drop the recipe's cap on a prompt's pieces where the context is shorter, which vLLM would refuse."""
+    context, cap = arguments.value("--max-model-len"), arguments.value(_PIECES)
+    needless = context and cap and 0 < context < cap and _PIECES not in arguments.from_user
+    return arguments.without(_PIECES) if needless else arguments
+
+
 def _own_share(of_recipe: Arguments, adapted: AdaptedRecipe, values: RecipeValues) -> float | None:
     """The memory share that the recipe's author chose."""
     recipe = adapted.loaded.recipe
@@ -119,7 +127,7 @@ def _secrets(arguments: Arguments, settings: Settings) -> tuple[dict[str, str], 
         if flag in arguments.from_user or name not in secrets:
             secrets[name] = argument.values[0]
     if "API_KEY" in secrets:
-        if len(secrets["API_KEY"]) < 8 and settings.BIND_ADDRESS not in ("127.0.0.1", "::1"):
+        if len(secrets["API_KEY"]) < 8 and arguments.value("--host") not in ("127.0.0.1", "::1", "localhost"):
             fix = "Set API_KEY to the output of `openssl rand -hex 16`."
             findings.append(warning("short-key", "the key has under 8 characters, and is easy to guess", fix))
         secrets["VLLM_API_KEY"] = secrets.pop("API_KEY")

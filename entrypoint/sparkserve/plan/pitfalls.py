@@ -9,9 +9,11 @@ from typing import Any
 
 from sparkserve.base.entries import clip
 from sparkserve.base.findings import Finding, error, warning
-from sparkserve.flags.advice import FORK_ONLY, for_value, suggest
-from sparkserve.flags.named_files import named_paths
-from sparkserve.flags.values import wrong_keys
+from sparkserve.base.paths import shipped
+from sparkserve.flags.advice import FORK_ONLY, for_key, for_value, suggest
+from sparkserve.flags.json_values import NEEDS_OBJECT, false_as_text, missing_keys, wrong_keys
+from sparkserve.flags.named_files import FILE_FLAGS, named_paths
+from sparkserve.flags.table import FlagTable
 from sparkserve.flags.words import Argument, FlagSource
 from sparkserve.plan.arguments import Arguments
 from sparkserve.plan.container_options import Volume
@@ -22,7 +24,9 @@ _DEEPSEEK_V4 = r"deepseek.?v4"
 _MINIMAX_M3 = r"minimax.?m3"
 _BESIDE = re.compile(r"\w[\w./-]*\.(jinja2?|py)")
 _CONTAINERS_OWN = ("/cache/", "/state/", "/opt/sparkserve/", "/opt/venv/", "/root/.cache/huggingface/")
-_AUTHORS_IMAGE = "Its authors' recipes run here on an image built from their repository (docs/recipes.md)."
+_AUTHORS_IMAGE = (
+    f"Its authors' recipes run here on an image built from their repository ({shipped('docs/recipes.md')})."
+)
 
 
 @dataclass(frozen=True)
@@ -109,8 +113,10 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
             message = f"{argument} fails in vLLM {arguments.table.vllm}: {pitfall.reason} ({argument.origin})"
             yield report("fails-on-spark", message, pitfall.fix)
         elif _PLUGIN_FLAGS.get(name) not in arguments.flags:
-            for code, reason, fix in _unknown_names(argument, value, mods, arguments.table.exact):
+            for code, reason, fix in _unknown_names(argument, value, mods, arguments.table):
                 yield report(code, f"{argument} {reason} ({argument.origin})", fix)
+        for reason, fix in false_as_text(argument.flag, value) if isinstance(value, Mapping) else ():
+            yield warning("text-for-switch", f"{argument} {reason} ({argument.origin})", fix)
     for reason, fix in _bad_pairs(arguments):
         yield report("flag-conflict", reason, fix)
     yield from _missing_files(arguments)
@@ -139,9 +145,15 @@ def _missing_files(arguments: Arguments) -> Iterator[Finding]:
             yield warning("missing-file", message, "Copy it there, or remove the flag.")
 
 
-def check_paths(arguments: Arguments, model_path: str | None, volumes: Sequence[Volume]) -> Iterator[Finding]:
-    """Refuse each named path that neither this machine nor a mount has, unless an image or a mod may."""
+def check_paths(
+    arguments: Arguments, model_path: str | None, volumes: Sequence[Volume], *, contained: bool = False
+) -> Iterator[Finding]:
+    """Refuse each named path that neither this machine nor a mount has, unless an image or a mod may.
+
+    `contained` says that vLLM may run in a container which is yet to be made.
+    """
     loaded = arguments.loaded
+    more_mounts = contained and any(arguments.folder.glob("compose.override.y*ml"))
 
     def on_host(path: str) -> Path | None:
         """None where the host cannot look: in a Docker volume, or in a folder of the container's own."""
@@ -156,7 +168,7 @@ def check_paths(arguments: Arguments, model_path: str | None, volumes: Sequence[
     if loaded.recipe.needs_container:
         return
     repo = loaded.recipe.model.repo
-    if not model_path and repo.startswith("/") and (folder := on_host(repo)):
+    if not model_path and repo.startswith("/") and not more_mounts and (folder := on_host(repo)):
         named = f"{clip(repo)} ({loaded.document.where('model', 'repo')})"
         yield from check_model_folder(folder, named, "model: " if loaded.foreign else "repo: ")
     for argument in arguments.flags.values():
@@ -164,10 +176,25 @@ def check_paths(arguments: Arguments, model_path: str | None, volumes: Sequence[
         for path in named_paths(argument):
             if (of_skipped_mod and _BESIDE.fullmatch(path)) or not (found := on_host(path)):
                 continue
+            named = f"{argument} ({argument.origin}) names {clip(str(found))}"
             if not os.path.exists(found):
-                message = f"{argument} ({argument.origin}) names {clip(str(found))}, which does not exist"
                 fix = f"Correct the path. A relative one starts in {arguments.folder}; mount others with -v."
-                yield error("missing-file", message, fix)
+                fix = "Write the full path: no ~ or $ is expanded there." if path[0] in "~$" else fix
+                yield (warning if more_mounts else error)(
+                    "missing-file", f"{named}, which does not exist", fix
+                )
+            elif argument.name in FILE_FLAGS:
+                if found.is_dir():
+                    yield error("missing-file", f"{named}, which is a folder", "Name the file in it.")
+            elif contained and not more_mounts and not _is_mounted(path, model_path or repo, volumes):
+                full = os.path.abspath(found)
+                fix = f"Name it by its full path and pass -v {full}:{full}:ro, or use --native."
+                yield warning("unmounted-path", f"{named}, which a container does not see", fix)
+
+
+def _is_mounted(path: str, model: str, volumes: Sequence[Volume]) -> bool:
+    with_model = model.startswith("/") and Path(path).is_relative_to(model)
+    return with_model or any(volume.holds(path) for volume in volumes)
 
 
 def _applies(pitfall: Pitfall, value: Any, model: str) -> bool:
@@ -185,11 +212,13 @@ def provided(mods: Sequence[Mod], flag: str) -> list[str]:
 
 
 def _unknown_names(
-    argument: Argument, value: Any, mods: Sequence[Mod], exact: bool
+    argument: Argument, value: Any, mods: Sequence[Mod], table: FlagTable
 ) -> Iterator[tuple[str, str, str]]:
     flag = argument.flag
     if isinstance(value, Mapping):
-        for reason, fix in wrong_keys(flag, value, provided(mods, flag.name)):
+        moe = table.spellings.get("--moe-backend")
+        backends = [*moe.names, *provided(mods, moe.name)] if moe and moe.names else []
+        for reason, fix in wrong_keys(flag, value, provided(mods, flag.name), backends):
             yield "bad-json-value", reason, fix
     if flag.names and isinstance(value, str):
         known = [*flag.names, *provided(mods, flag.name)]
@@ -203,15 +232,16 @@ def _unknown_names(
         )
         yield "bad-choice", "names nothing that vLLM knows", fix
     elif flag.later_keys and isinstance(value, Mapping):
-        for key in value.keys() - set(flag.later_keys):
-            fix = FORK_ONLY[key] if exact and key in FORK_ONLY else suggest(key, flag.later_keys)
+        for key in sorted(key for key in value if key.replace("-", "_") not in flag.later_keys):
+            fix = FORK_ONLY[key] if table.exact and key in FORK_ONLY else for_key(key, flag.later_keys)
             yield "unknown-json-key", f"has the unknown key {key!r}", fix
-    elif (flag.later_keys and value is not None) or (
+    elif ((flag.later_keys or flag.name in NEEDS_OBJECT) and not isinstance(value, Mapping | None)) or (
         flag.type == "json-or-text" and isinstance(value, str) and value.lstrip().startswith("{")
     ):
         yield "bad-json", "is not a JSON object", """Write it like '{"key": "value"}'."""
 
 
+_SPECULATION = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _ANY_CASE = ("--attention-backend", "--load-format", "--tokenizer-mode")
 
 
@@ -226,8 +256,17 @@ def _bad_pairs(arguments: Arguments) -> Iterator[tuple[str, str]]:
                 f"{flag} needs {needed} ({arguments.flags[flag].origin})",
                 f"Add {needed}, or remove {flag}.",
             )
+    seqs, tokens = value("--max-num-seqs"), value("--max-num-batched-tokens")
+    if isinstance(seqs, int) and isinstance(tokens, int) and 0 < tokens < seqs:
+        reason = f"--max-num-batched-tokens {tokens} is less than --max-num-seqs {seqs}"
+        yield reason, f"Write MAX_NUM_BATCHED_TOKENS={seqs}"
     if not _may_be_ours(arguments):
         return
+    argument, speculation = arguments.flags.get("--speculative-config"), value("--speculative-config")
+    if argument and isinstance(speculation, Mapping) and speculation.keys() <= {*argument.flag.later_keys}:
+        short = {key: value(flag) for flag, key in _SPECULATION.items() if flag in arguments.flags}
+        for reason, fix in missing_keys({**speculation, **short}):
+            yield f"{argument} {reason} ({argument.origin})", fix
     if str(value("--attention-backend")).lower() == "b12x" and str(value("--kv-cache-dtype")).startswith(
         "nvfp4"
     ):

@@ -18,7 +18,7 @@ SHARE = "--gpu-memory-utilization"
 SHARE_IN_GB = "--gpu-memory-utilization-gb"  # added by one of eugr's mods, in place of the share
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _PARALLEL = (*_SPLITS_WEIGHTS, "--data-parallel-size", "--prefill-context-parallel-size")
-_POSITIVE = (*_PARALLEL, "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens")
+_POSITIVE = (*_PARALLEL, "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens", "--block-size")
 
 
 def ranks(arguments: Arguments, flags: tuple[str, ...] = _PARALLEL) -> int:

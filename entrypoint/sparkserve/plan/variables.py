@@ -55,7 +55,8 @@ def render_variables(loaded: LoadedRecipe, context: Mapping[str, Any], resolved:
             findings += refusal.findings
             continue
         if value is not None:
-            text = as_text(int(value) if isinstance(value, bool) else value)
+            as_number = isinstance(value, bool) and not name.startswith("OMP_")  # OpenMP takes only the words
+            text = as_text(int(value) if as_number else value)
             of_recipe[name] = Entry(name, text, where, Source.RECIPE)
     of_user = {
         name: entry

@@ -46,6 +46,11 @@ def check_model_folder(path: Path, named: str, line: str) -> Iterator[Finding]:
     fix = f"Write {line}FOLDER, with the full path of the folder that holds config.json and the weights."
     if not os.path.exists(path):
         yield error("checkpoint-missing", f"{named} does not exist", fix)
+    elif path.is_file() and path.suffix != ".gguf":
+        inside = (path.parent / "config.json").is_file()
+        yield error(
+            "checkpoint-missing", f"{named} is a file", f"Write {line}{path.parent}" if inside else fix
+        )
     elif os.access(path, os.R_OK | os.X_OK) and path.is_dir() and not _is_checkpoint(path):
         configs = [*path.glob("snapshots/*/config.json"), *path.glob("*/config.json")]
         main = path / "refs/main"

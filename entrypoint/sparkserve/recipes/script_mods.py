@@ -88,7 +88,7 @@ def source_for(reference: str, folder: Path) -> str | None:
 
 def _missing(reference: str, where: str, folder: Path) -> Finding:
     if source := source_for(reference, folder):
-        why = "sparkrun takes such mods from eugr's repository: run" if source == EUGR else "Run"
+        why = "sparkrun takes such mods from eugr/spark-vllm-docker: run" if source == EUGR else "Run"
         fix = f"{why} {how_to_add(source)}, or set MODS_PATH to the folder that has it."
     else:
         fix = "Check its name, run `sparkserve source update`, or set MODS_PATH to the folder that has it."

@@ -11,6 +11,7 @@ from dotenv.parser import parse_stream
 from sparkserve.base.entries import NAME, Entry, Source, clip, is_secret, shown
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, error, refuse, warning
+from sparkserve.settings.general import FLAG_SETTINGS
 
 MAX_LINES = 2_000
 MAX_LINE = 131_072
@@ -21,8 +22,13 @@ PLACEHOLDERS = ("a-long-random-text", "hf_your_token", "hf_...")
 _EXPANDED_BY_COMPOSE = re.compile(r"\$[A-Za-z_{$]")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _PATHS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "MODEL_PATH")
-_ASSIGNMENT = re.compile(r"\n[ \t]*(?:export +)?([A-Z_][A-Z0-9_]*) *=")
+_ASSIGNMENT = re.compile(r"\n[ \t]*(?:export +)?([A-Z_][A-Z0-9_]*(?= *=)|(?i:api_key|hf_token)(?= *[=:]))")
 _JOINED = re.compile(r"(?<!_)(API_KEY|HF_TOKEN)=")
+_JOINED_SETTING = re.compile(
+    rf"(?<![_-])({'|'.join(FLAG_SETTINGS)}|BIND_ADDRESS|MODEL_PATH|CLUSTER_NODES|EXTRA_VLLM_ARGS"
+    r"|(?<![A-Z])(?:PORT|RECIPE)|(?<=\s)(?:VLLM|NCCL)_[A-Z0-9_]+)="
+)
+_PLACEHOLDER = re.compile(r"(?i)<.*>|(hf_)?your[-_ ]?(hf|api|huggingface)?[-_ ]?(key|token)([-_ ]?here)?")
 _JOINED_TO_COMMENT = re.compile(r"#.*[a-z0-9.](API_KEY|HF_TOKEN)=")
 _PASTED_KEY = re.compile(r"(?=\w*[a-z])(?:[A-Za-z0-9]{8,}|(?=\w*\d)\w{8,})|hf_\w{6,}|[A-Z0-9]{20,}")
 
@@ -112,6 +118,8 @@ def _malformed(source: str, origin: str) -> Finding:
     flags = source.partition("=")[2].strip()
     flags = flags[1:-1] if flags[:1] == flags[-1:] and flags[:1] in "'\"" else flags
     working = working_extra_args(flags) if name == "EXTRA_VLLM_ARGS" else None
+    if source.startswith("--"):
+        working = "Put flags after EXTRA_VLLM_ARGS=, all on that one line and without backslashes."
     return error(
         "bad-env-line",
         f"{origin} is not a valid {name}=value line: a part is missing, or its quotes do not pair up",
@@ -128,29 +136,24 @@ def _joined(name: str, origin: str) -> Finding:
 def _slip(entry: Entry, raw: str) -> Finding | None:
     """Find a line that every reader takes the same way, and that nobody means."""
     name, value, bare = entry.name, entry.value, raw.lstrip(" \t")[:1] not in ("'", '"')
+    holds_flags = name.endswith(("ARGS", "FLAGS", "OPTS", "OPTIONS"))
     if swallowed := _ASSIGNMENT.search(raw.rstrip() if "\n" in value else ""):
-        reason, fix = (
-            f"opens a quote that takes in the line of {swallowed[1]}",
-            "Close the quote on its line.",
-        )
-    elif joined := _JOINED.search(value) or _JOINED_TO_COMMENT.search(raw):
+        reason = f"opens a quote that takes in the line of {swallowed[1]}"
+        fix = "Close the quote on its line."
+    elif joined := (
+        _JOINED.search(value)
+        or _JOINED_TO_COMMENT.search(raw)
+        or (bare and not holds_flags and not is_secret(name) and _JOINED_SETTING.search(value))
+    ):
         return _joined(joined[1], entry.origin)
     elif bare and value.startswith("#"):
         reason = "has a comment in place of a value"
         fix = f"Give it a value or delete the line. If the # is meant, write {name}='#...'."
-    elif (
-        bare
-        and is_secret(name)
-        and re.search(r"""["'`\u2019\u201d]$|#\s""", value)
-        and value[0] not in _CURLY_QUOTES
-    ):
-        reason, fix = (
-            "ends in a stray quote or a comment",
-            "Remove it, or quote the whole value if it is meant.",
-        )
-    elif name in ("API_KEY", "HF_TOKEN") and value in PLACEHOLDERS:
-        reason, fix = "is the example's placeholder", "Put your own there, or delete the line."
-    elif re.search("[\u200b\u2060\ufeff]", value) and not is_secret(name):
+    elif is_secret(name):
+        return _slip_in_secret(entry, bare=bare)
+    elif bare and not holds_flags and re.fullmatch(r"""[\w.,:/-]+["']""", value):
+        reason, fix = "ends in a stray quote", f"Write {name}={clip(shown(name, value[:-1]))}"
+    elif re.search("[\u200b\u2060\ufeff]", value):
         reason, fix = "holds an invisible character", "Type the line again."
     elif name == "SERVED_MODEL_NAME" and re.fullmatch(r"\[.*\]", value):
         names = ",".join(re.findall(r"""[^][\s,"']+""", value))
@@ -160,11 +163,29 @@ def _slip(entry: Entry, raw: str) -> Finding | None:
     return error("bad-env-line", f"{name} {reason} ({entry.origin})", fix)
 
 
+def _slip_in_secret(entry: Entry, *, bare: bool) -> Finding | None:
+    value = entry.value
+    if re.fullmatch(r"\$\(.*\)|`.*`", value):
+        reason, fix = "is a command, which nothing runs", "Run it yourself, and write what it prints."
+    elif bare and re.search(r"""["'`\u2019\u201d]$|#\s|\s(//|;)""", value) and value[0] not in _CURLY_QUOTES:
+        reason = "ends in a stray quote or a comment"
+        fix = "Remove it, or quote the whole value if it is meant."
+    elif re.fullmatch(r"""(["']).*\1""", value):
+        reason, fix = "is in two pairs of quotes", "Remove one pair."
+    elif entry.name in ("API_KEY", "HF_TOKEN") and (value in PLACEHOLDERS or _PLACEHOLDER.fullmatch(value)):
+        reason, fix = "is an example's placeholder", "Put your own there, or delete the line."
+    else:
+        return None
+    return error("bad-env-line", f"{entry.name} {reason} ({entry.origin})", fix)
+
+
 def _unexpanded(entry: Entry) -> Finding:
     name, value = entry.name, entry.value
     message = f"{name} holds a $ outside single quotes, which Compose expands and sparkserve does not"
     if name in _PATHS:
         fix = written_out(entry)
+    elif not is_secret(name) and (default := re.fullmatch(r"\$\{\w+:?-([\w.,:/-]+)\}", value)):
+        fix = f"Nothing is expanded. Write {name}={clip(default[1])}"
     elif is_secret(name) and not re.fullmatch(r"\$\{?[A-Z_]+\}?", value):
         fix = f"Write the whole value in single quotes, {name}='value'."
     else:
@@ -178,7 +199,7 @@ def written_out(entry: Entry) -> str:
     """The fix for a path that names a variable."""
     home = str(Path.home()) if entry.name == "MODEL_PATH" else "~"
     path = re.sub(r"^\$(HOME\b|\{HOME\})", lambda _: home, entry.value)
-    example = "/the/full/path" if "$" in path else clip(path)
+    example = "/the/full/path" if re.search("[$%]", path) else clip(path)
     return f"Nothing is expanded, in quotes or out. Write {entry.name}={example}"
 
 

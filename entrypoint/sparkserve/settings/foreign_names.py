@@ -7,8 +7,9 @@ _THEIRS = {
     "PORT": "VLLM_PORT API_PORT SERVER_PORT HOST_PORT SERVE_PORT VLLM_API_PORT",
     "BIND_ADDRESS": "VLLM_HOST HOST API_HOST SERVER_HOST BIND_HOST LISTEN_HOST",
     "API_KEY": "OPENAI_API_KEY SERVER_API_KEY",
-    "HF_TOKEN": "HUGGINGFACE_TOKEN HUGGINGFACE_HUB_TOKEN HF_API_TOKEN",
+    "HF_TOKEN": "HUGGINGFACE_TOKEN HUGGINGFACE_HUB_TOKEN HF_API_TOKEN HF_ACCESS_TOKEN HUGGING_FACE_TOKEN",
     "HF_HOME": "HF_CACHE HF_CACHE_DIR HF_CACHE_PATH",
+    "HF_HUB_CACHE": "TRANSFORMERS_CACHE",
     "MODEL_PATH": "MODEL_DIR LOCAL_MODEL_PATH VLLM_MODEL_PATH",
     "MAX_MODEL_LEN": "VLLM_MAX_MODEL_LEN CONTEXT_LENGTH CTX_SIZE MAX_LEN MAX_SEQ_LEN MAX_CONTEXT",
     "GPU_MEMORY_UTILIZATION": "VLLM_GPU_MEMORY_UTILIZATION GPU_MEMORY_UTIL GPU_MEM_UTIL GPU_MEM GPU_UTIL",
@@ -26,7 +27,10 @@ _NO_EQUAL = {
         "Name the model with RECIPE, or a local folder with MODEL_PATH.",
     ),
     **dict.fromkeys(
-        ("HEAD_IP", "HEAD_NODE_IP", "WORKER_IP", "WORKER_IPS", "WORKER_HOST", "NNODES", "NODE_RANK"),
+        (
+            *("HEAD_IP", "HEAD_NODE_IP", "WORKER_IP", "WORKER_IPS", "WORKER_HOST", "NNODES", "NODE_RANK"),
+            *("MASTER_ADDR", "HEAD_HOST", "WORKER_VLLM_HOST_IP"),
+        ),
         "List the machines, head first, as CLUSTER_NODES=HEAD,WORKER.",
     ),
 }
@@ -37,7 +41,9 @@ def is_foreign_name(name: str) -> bool:
 
 
 def check_foreign_name(entry: Entry) -> Finding | None:
-    if setting := SETTING_FOR.get(entry.name):
+    if (setting := SETTING_FOR.get(entry.name)) == "MODEL_PATH" and not entry.value.startswith("/"):
+        fix = "Set MODEL_PATH to the folder's full path."
+    elif setting:
         fix = f"Write {setting}={clip(shown(setting, entry.value))}"
     elif (fix := _NO_EQUAL.get(entry.name, "")) == "":
         return None

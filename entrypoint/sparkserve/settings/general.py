@@ -1,6 +1,7 @@
 """The general settings: those that mean the same for every recipe."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field, SecretStr, ValidationErro
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from sparkserve.base.entries import Entry, is_secret
+from sparkserve.base.entries import Entry, clip, is_secret
 from sparkserve.base.findings import Finding, error
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -101,6 +102,13 @@ def setting_fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
     return {field.alias or name: field for name, field in model.model_fields.items()}
 
 
+def _full_path_fix(path: str) -> str | None:
+    path = re.sub(r"^\$(HOME\b|\{HOME\})", "~", path)
+    if "\0" not in path and (path.startswith(("~/", ".")) or os.path.isdir(path)):
+        return f"Write MODEL_PATH={clip(os.path.abspath(os.path.expanduser(path)))}"
+    return None
+
+
 def read_settings(model: type[Model], entries: Mapping[str, Entry]) -> tuple[Model, list[Finding]]:
     """Fill `model` from the entries. A bad value becomes a finding, so the rest can still be checked."""
     fields = setting_fields(model)
@@ -115,5 +123,7 @@ def read_settings(model: type[Model], entries: Mapping[str, Entry]) -> tuple[Mod
         example = field.examples[0] if field.examples else field.default
         reason = reason.removeprefix("Value error, ")
         fix = "Paste it again, on its own." if is_secret(name) else f"Write a line like {name}={example}"
+        if name == "MODEL_PATH":
+            fix = _full_path_fix(values[name]) or fix
         findings.append(error("bad-setting", f"{entries[name]}: {reason}", fix))
     return model(**{name: value for name, value in values.items() if name not in reasons}), findings

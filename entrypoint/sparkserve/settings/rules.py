@@ -1,14 +1,17 @@
 """The rules for variables, and the engine's environment that follows from them."""
 
+import glob
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
-from sparkserve.base.entries import INHERITED, Entry, Source, clip, shown
-from sparkserve.base.findings import Finding, error, nearest, warning
-from sparkserve.flags.advice import for_removed_variable, near_typo
+from sparkserve.base.entries import INHERITED, Entry, Source
+from sparkserve.base.findings import Finding, error, warning
 from sparkserve.flags.table import FlagTable
 from sparkserve.settings.envfile import written_out
 from sparkserve.settings.foreign_names import is_foreign_name
+from sparkserve.settings.guesses import OFF, ON, as_flag, for_unread_variable, meant_setting, suits_variable
 
 ARCH_VARIABLE = "CUTE_DSL_ARCH"
 ARCH = "sm_121a"
@@ -27,30 +30,10 @@ HOST_VARIABLES = frozenset(("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", 
 _BUILD_VARIABLES = ("DEMO_ENGINE_IMAGE", "SPARK_ENGINE_IMAGE", "APT_SNAPSHOT", "SPARKSERVE_USER")
 _HOST_PREFIXES = ("COMPOSE_", "DOCKER_", "BUILDKIT_", "PIP_", "UV_", *_BUILD_VARIABLES)
 _OTHER_READERS = (
-    *(
-        "LD_",
-        "PYTHON",
-        "NVIDIA_",
-        "UCX_",
-        "RAY_",
-        "OTEL_",
-        "AWS_",
-        "MKL_",
-        "OPENBLAS_",
-        "TOKENIZERS_",
-        "SSL_",
-    ),
+    *("LD_", "PYTHON", "NVIDIA_", "UCX_", "RAY_", "OTEL_", "AWS_", "MKL_", "OPENBLAS_", "TOKENIZERS_"),
     *("SAFETENSORS_", "TIKTOKEN_", "CUBLAS", "CUDNN_", "NVSHMEM_", "LC_", "REQUESTS_", "MALLOC_", "RUST_"),
-    *(
-        "TZ",
-        "LANG",
-        "PATH",
-        "MAX_JOBS",
-        "NVCC_",
-        "DO_NOT_TRACK",
-        "HUGGING_FACE_HUB_TOKEN",
-        "TP_SOCKET_IFNAME",
-    ),
+    *("SSL_", "TZ", "LANG", "PATH", "MAX_JOBS", "NVCC_", "DO_NOT_TRACK", "HUGGING_FACE_HUB_TOKEN"),
+    "TP_SOCKET_IFNAME",
 )
 _THE_USERS = (Source.ENV_FILE, Source.OVERRIDE)
 _MOST_GUESSES = 100
@@ -118,16 +101,37 @@ def check_shell_only(entries: Iterable[Entry]) -> Iterator[Finding]:
 
 
 def check_folders(entries: Iterable[Entry]) -> Iterator[Finding]:
-    """Refuse a cache path that would put the weights somewhere else than was meant."""
+    """Refuse a path that would put files somewhere else than was meant."""
     for entry in entries:
-        if entry.name not in HOST_VARIABLES - {*_SHELL_ONLY} or entry.inherited or entry.blank:
+        if entry.inherited or entry.blank or entry.name in _SHELL_ONLY:
             continue
-        if "$" in entry.value:
-            yield error("bad-setting", f"{entry} names a folder with a $ in its name", written_out(entry))
-        elif not entry.value.startswith(("/", "~")):
-            report = warning if entry.value.startswith(".") else error
-            message = f"{entry} is relative, so its meaning changes with the current folder"
-            yield report("bad-setting", message, f"Write {entry.name}={os.path.abspath(entry.value)}")
+        if entry.name in HOST_VARIABLES:
+            yield from _check_cache(entry)
+        elif entry.name.startswith(ENGINE_PREFIXES) and re.match(r"\$\{?\w+\}?/", entry.value):
+            fix = "Nothing is expanded. Delete the line, or write the full path as the engine sees it."
+            yield error("bad-setting", f"{entry} names a folder with a $ in its name", fix)
+
+
+def _check_cache(entry: Entry) -> Iterator[Finding]:
+    folder = Path(os.path.expanduser(entry.value))
+    if re.search(r"\$|%\w+%", entry.value):
+        yield error("bad-setting", f"{entry} names a folder with a variable in its name", written_out(entry))
+    elif not entry.value.startswith(("/", "~")):
+        report = warning if entry.value.startswith(".") else error
+        message = f"{entry} is relative, so its meaning changes with the current folder"
+        yield report("bad-setting", message, f"Write {entry.name}={os.path.abspath(entry.value)}")
+    elif os.path.isfile(folder):
+        yield error("bad-setting", f"{entry} is a file", "Name a folder.")
+    elif entry.name == "HF_HOME" and _holds_models(folder) and not _holds_models(folder / "hub"):
+        message = f"{entry} holds models itself, but they are looked for in its hub folder"
+        yield warning("cache-level", message, f"Write HF_HUB_CACHE={entry.value}")
+    elif entry.name != "HF_HOME" and _holds_models(folder / "hub") and not _holds_models(folder):
+        message = f"{entry} is one level above the models"
+        yield warning("cache-level", message, f"Write {entry.name}={entry.value.rstrip('/')}/hub")
+
+
+def _holds_models(folder: Path) -> bool:
+    return any(glob.iglob(f"{glob.escape(str(folder))}/models--*"))
 
 
 def check_under_compose(entries: Iterable[Entry], inherited: Mapping[str, str]) -> Iterator[Finding]:
@@ -170,17 +174,14 @@ def check_engine_variables(
                 yield report(
                     "removed-env", f"vLLM {table.vllm} stops on {entry}", "Remove it; one runner is left."
                 )
+        elif not (entry.blank or suits_variable(name, entry.value, table)):
+            meant = {**dict.fromkeys(ON, "1"), **dict.fromkeys(OFF, "0")}.get(entry.value.strip().lower())
+            message = f"vLLM {table.vllm} stops on {entry}: it reads a whole number there"
+            yield report("bad-setting", message, f"Write {name}={meant}" if meant else "Give a whole number.")
         elif name.startswith("VLLM_") and name not in table.variables and name not in of_mods:
             if is_foreign_name(name) and entry.source in _THE_USERS and not entry.prefixed:
                 continue  # reported with the setting that it stands for
-            fix = for_removed_variable(name, clip(shown(name, entry.value)))
-            if (
-                fix is None
-                and next(guesses, None) is not None
-                and (guess := near_typo(name, table.variables))
-            ):
-                fix = f"Did you mean {guess}?"
-            fix = fix or "Remove it, unless a mod or another image reads it."
+            fix = for_unread_variable(entry, table, guess=next(guesses, None) is not None)
             yield warning("unknown-env", f"vLLM {table.vllm} does not read {entry}", fix)
 
 
@@ -189,11 +190,6 @@ def check_spelling(entry: Entry, settings: Collection[str], table: FlagTable) ->
     name = entry.name.upper()
     if entry.inherited or entry.name in table.variables:
         return None
-    if guess := nearest(name, settings, 0.9 if name.startswith(ENGINE_PREFIXES) else 0.8):
-        return warning("misspelt-setting", f"{entry} is not a setting", f"Did you mean {guess}?")
-    if (flag := "--" + name.lower().replace("_", "-")) in table.spellings:
-        fix = {"--host": "Use BIND_ADDRESS.", "--model": "Use RECIPE or MODEL_PATH."}
-        return warning(
-            "misspelt-setting", f"{entry} is not a setting", fix.get(flag, f"Add {flag} to EXTRA_VLLM_ARGS.")
-        )
-    return None
+    guess = meant_setting(entry, settings, table, 0.9 if name.startswith(ENGINE_PREFIXES) else 0.8)
+    fix = f"Did you mean {guess}?" if guess else not name.startswith("VLLM_") and as_flag(entry, table)
+    return warning("misspelt-setting", f"{entry} is not a setting", fix) if fix else None

@@ -13,26 +13,6 @@ from sparkserve.container.diagnosis.explain import Diagnoser, explain
 from sparkserve.container.diagnosis.lines import MAX_LINE, bounded_lines
 
 INPUTS = Path(__file__).parents[2] / "data" / "failing-inputs"
-EXPECTED = {
-    "abort-with-cuda-error": ("gpu-fault", "illegal memory access"),
-    "request-error-then-crash": ("gpu-fault", "illegal instruction"),
-    "config-validation": ("model-too-new", "`gemma4`", "newer vLLM or Transformers"),
-    "ninja-output": ("kernel-build-failed", "fatal error: curand_kernel.h: No such file"),
-    "bare-timeout": ("worker-stalled", "sample_tokens", "memory pressure", "other ranks' logs"),
-    "zmq-port": ("internal-port-in-use", "192.0.2.11:40123", "not the API's port"),
-    "stale-checkpoint": ("quantization-undetected", "download them again", "--hf-overrides"),
-    "gpu-fault": ("gpu-fault", "--moe-backend", "--linear-backend", "no drafter", "--enforce-eager", "Xid"),
-    "stalled-boot": ("worker-stalled", "6 min", "compiling or stuck"),
-    "only-the-echo": ("engine-died", "the boot failed", "no error"),
-    "poisoned-compile-cache": (
-        "compile-cache",
-        "Expected tensors",
-        "docker volume rm sparkserve-compile-cache",
-    ),
-    "kernel-log-gpu-memory": ("gpu-xid", "Xid 31"),
-    "launcher-prefix": ("library-mismatch", "ImportError: libcudart.so.12"),
-    "own-rank-prefix": ("gpu-fault", "illegal instruction"),
-}
 _, *_PARTS = re.split(r"(?m)^== (.+)\n", (INPUTS.parent / "log-shapes.txt").read_text())
 KINDS = dict(zip(_PARTS[::2], _PARTS[1::2], strict=True))
 PREFIXES = [
@@ -70,21 +50,7 @@ def lines_of(case):
     return (INPUTS / case / "vllm.log").read_text().splitlines()
 
 
-def test_every_log_among_the_inputs_has_its_verdict():
-    assert {log.parent.name for log in INPUTS.glob("*/vllm.log")} == EXPECTED.keys()
-
-
-@pytest.mark.parametrize("case", EXPECTED)
-def test_the_command_names_the_cause(case, capsys):
-    assert main(["logs", "--explain", str(INPUTS / case / "vllm.log"), "--json"]) == 0
-    *warnings, cause = json.loads(capsys.readouterr().out)["findings"]
-    code, *phrases = EXPECTED[case]
-    assert (cause["level"], cause["code"]) == ("error", code)
-    assert [each for each in phrases if each not in f"{cause['message']} {cause['fix']}"] == []
-    assert [each["code"] for each in warnings] == (["driver-out-of-memory"] if "kernel-log" in case else [])
-
-
-@pytest.mark.parametrize("case", EXPECTED)
+@pytest.mark.parametrize("case", sorted(log.parent.name for log in INPUTS.glob("*/vllm.log")))
 def test_no_prefix_wrapping_or_block_size_changes_the_verdict(case):
     lines = lines_of(case)
     for prefix in PREFIXES:

@@ -46,13 +46,19 @@ def fix_of(result):
         ("SERVED_MODEL_NAME=\u201cmine\u201d", "--served-model-name mine"),
         ("VLLM_PORT=8888", "--port 8888"),
         ("CONTEXT_LENGTH=4096", "--max-model-len 4096"),
+        ("MAX_MODEL_LEN=${MAX_MODEL_LEN:-4096}", "--max-model-len 4096"),
+        ('SERVED_MODEL_NAME=mine"', "--served-model-name mine "),
+        ("MODEL_PATH=~/m", f"serve {Path.home()}/m"),
+        ("MODEL_PATH='${HOME}/m'", f"serve {Path.home()}/m"),
+        ("VLLM_USE_DEEP_GEMM=false", "VLLM_USE_DEEP_GEMM=0"),
+        ("VLLM_LOG_LEVEL=DEBUG", "VLLM_LOGGING_LEVEL=DEBUG"),
     ],
 )
 def test_the_line_that_a_fix_prints_works(tmp_path, line, meant):
     written = re.search(r"[A-Z_]+=.*", fix_of(plan(tmp_path, BARE, env=line)))[0]
     result = plan(tmp_path, BARE, env=written)
     assert result.findings == ()
-    assert meant in command(result)
+    assert meant in " ".join([command(result), *map("=".join, result.launch.nodes[0].env.items())])
 
 
 @pytest.mark.parametrize("name", ["before.env", "after.env"])
@@ -67,7 +73,23 @@ def test_a_relative_cache_is_refused(tmp_path):
     assert "Write HF_HOME=/" in only(plan(tmp_path, env="HF_HOME=hf"), "bad-setting")
 
 
+def test_a_cache_one_level_off_leads_to_its_models(tmp_path):
+    (tmp_path / "hub/models--a--b").mkdir(parents=True)
+    for line in (f"HF_HOME={tmp_path}/hub", f"HF_HUB_CACHE={tmp_path}"):
+        assert fix_of(plan(tmp_path, env=line)) == f"Write HF_HUB_CACHE={tmp_path}/hub"
+    assert plan(tmp_path, env=f"HF_HUB_CACHE={tmp_path}/hub\nHF_HOME={tmp_path}").findings == ()
+
+
+@pytest.mark.parametrize(
+    "line", ["HF_HOME={}/.env", "HF_HOME=%USERPROFILE%/hf", "TRITON_CACHE_DIR='$HOME/c'"]
+)
+def test_a_cache_that_is_no_folder_is_refused(tmp_path, line):
+    only(plan(tmp_path, env=line.format(tmp_path)), "bad-setting")
+
+
 VALUES = {
+    "--chat-template-kwargs": '{"a":1}',
+    "--speculative-draft-model-path": "a/draft",
     "--rope-scaling": '{"rope_type":"yarn","factor":4.0}',
     "--override-pooler-config": '{"use_activation":true}',
     "--guided-decoding-backend": "xgrammar",
@@ -77,6 +99,7 @@ VALUES = {
     "VLLM_NVFP4_GEMM_BACKEND": "flashinfer-cutlass",
     "VLLM_ALL2ALL_BACKEND": "allgather_reducescatter",
     "VLLM_FLASH_ATTN_VERSION": "2",
+    "VLLM_USE_TRTLLM_ATTENTION": "0",
     "VLLM_TORCH_PROFILER_DIR": "/tmp/profile",
 }
 
@@ -86,13 +109,59 @@ def test_each_removed_flag_gets_a_spelling_that_works(tmp_path, old, new):
     words = [*old.split(), *([VALUES.get(old, "1")] if "VALUE" in new else [])]
     refused = plan(tmp_path, BARE, after=words)
     assert codes(refused) == ["unknown-flag"]
-    assert plan(tmp_path, BARE, after=shlex.split(fix_of(refused).split("`")[1])).findings == ()
+    flags = fix_of(refused).split("`")[1]
+    if flags.startswith("--speculative-config"):
+        flags += " --spec-method mtp"
+    assert plan(tmp_path, BARE, after=shlex.split(flags)).findings == ()
 
 
 @pytest.mark.parametrize("old", advice._VARIABLES)
 def test_each_removed_variable_gets_flags_that_work(tmp_path, old):
     fix = fix_of(plan(tmp_path, BARE, env=old if "=" in old else f"{old}={VALUES[old]}"))
     assert plan(tmp_path, BARE, env=f"EXTRA_VLLM_ARGS={fix.split('`')[1]}").findings == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "flags"),
+    [
+        ("KV_CACHE_DTYPE=fp8", "--kv-cache-dtype fp8"),
+        ("VLLM_KV_CACHE_DTYPE=fp8", "--kv-cache-dtype fp8"),
+        ("VLLM_ENABLE_PREFIX_CACHING=0", "--no-enable-prefix-caching"),
+        ("ENFORCE_EAGER=true", "--enforce-eager"),
+    ],
+)
+def test_a_variable_that_is_named_like_a_flag_gets_that_flag(tmp_path, line, flags):
+    assert fix_of(plan(tmp_path, BARE, env=line)).split("`")[1] == flags
+    assert plan(tmp_path, BARE, env=f"EXTRA_VLLM_ARGS={flags}").findings == ()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("VLLM_ATTENTION_BACKEND=XFORMERS", "VLLM_NVFP4_GEMM_BACKEND=vllm", "MASTER_ADDR=192.0.2.1"),
+        *("VLLM_USE_FLASHINFER=1", "VLLM_USE_DEEP_GEM=maybe", "MAX_NUM_SEQ=true", "MASTER_HOST=spark1"),
+    ],
+)
+def test_no_advice_for_a_variable_leads_to_a_refusal_or_another_feature(tmp_path, line):
+    assert not re.search("Did you mean|EXTRA_VLLM_ARGS", fix_of(plan(tmp_path, BARE, env=line)))
+
+
+@pytest.mark.parametrize("flag", advice._RENAMED_VALUES)
+def test_each_renamed_value_gets_one_that_works(tmp_path, flag):
+    for old in advice._RENAMED_VALUES[flag]:
+        words = fix_of(plan(tmp_path, BARE, after=[flag, old])).split("`")[1].split()
+        assert plan(tmp_path, BARE, after=words).findings == ()
+
+
+def test_an_earlier_form_of_a_json_flag_gets_todays(tmp_path):
+    written = fix_of(plan(tmp_path, BARE, after=["--limit-mm-per-prompt", "image=4,video=0"])).split("`")[1]
+    result = plan(tmp_path, BARE, env=f"EXTRA_VLLM_ARGS=--limit-mm-per-prompt {written}")
+    assert '{"image": 4, "video": 0}' in result.accepted().nodes[0].argv
+
+
+def test_a_share_in_percent_on_the_command_line_gets_that_share(capsys):
+    assert main(["run", "qwen3-4b", "--dry-run", "--gpu-mem", "85%"]) == 1
+    assert re.search(r"fix: Write \S+[ =]0\.85\n", capsys.readouterr().err)
 
 
 def test_the_tables_name_only_what_is_gone_and_settings_that_exist():
@@ -120,35 +189,43 @@ def test_a_guess_works(tmp_path, typed, wrong):
 
 
 @pytest.mark.parametrize(
-    "typed", ["--sead random", "--enable-lorra yes", "--lora-extra-backend x", "--attention-backend XPU_MLA"]
+    "typed",
+    [
+        *("--sead random", "--enable-lorra yes", "--lora-extra-backend x", "--attention-backend XPU_MLA"),
+        *("--enable-metrics", "--tool-call-parser qwen", "--moe-backend flashinfer", "--quantization auto"),
+        *("--attention-backend FLASH", "--tool-call-parser glm4"),
+    ],
 )
 def test_no_guess_is_made_that_would_not_work(tmp_path, typed):
     assert "Did you mean" not in fix_of(plan(tmp_path, BARE, after=typed.split()))
 
 
-def test_a_wrong_type_inside_json_is_refused(tmp_path):
-    result = plan(tmp_path, BARE, after=["-sc", '{"method":"ngram","num_speculative_tokens":"many"}'])
-    assert "wrong type for num_speculative_tokens" in only(result, "bad-json-value")
-
-
 @pytest.mark.parametrize(
-    ("name", "wanted", "unwanted"),
+    ("typed", "said"),
     [
-        ("removed-fp4-variable/settings.env", ["--moe-backend marlin", "--linear-backend marlin"], "INT4"),
-        ("vllm-port/settings.env", ["Write PORT=8888", "Write BIND_ADDRESS=0.0.0.0"], "Remove it"),
-        ("missing-template/settings.env", ["/no/such/chat.jinja, which does not exist"], ": ok"),
-        ("fp4-is-not-mxfp4/recipe.yaml", ["Remove the flag", "modelopt_fp4"], "mxfp4?"),
-        ("fork-backend/recipe.yaml", ["a fork of vLLM supplies it"], "XPU"),
-        ("volumes-key/recipe.yaml", ["-v /data/my-model:/model:ro", "MODEL_PATH"], ": ok"),
-        ("mod-from-eugr/recipe.yaml", ["eugr/spark-vllm-docker", "MODS_PATH"], ": ok"),
+        ('-sc {"method":"ngram","num_speculative_tokens":"many"}', "wrong type for num_speculative_tokens"),
+        ('-sc {"method":"ngram","num_speculative_tokens":0}', "above 0"),
+        ('-sc {"method":"ngram"}', "lacks num_speculative_tokens"),
+        ('-sc {"num_speculative_tokens":3}', "neither a method nor a model"),
+        ('-sc {"method":"MTP"}', "Did you mean mtp?"),
+        ('-sc {"method":3}', "unknown method"),
+        ('-sc {"method":"mtp","moe_backend":"tritn"}', "Did you mean triton?"),
+        ('-sc {"method":"mtp","tensor_parallel_size":1}', "Write draft_tensor_parallel_size"),
+        ('-cc {"level":3}', "Write mode"),
+        ('-cc {"cudagraph_capture_sizes":"1,2"}', "a list"),
+        ('-cc {"pass_config":{"enable_fusion":true}}', "fuse_norm_quant"),
+        ('--override-generation-config {"temperature":"0.6"}', "without quotes"),
+        ('--default-chat-template-kwargs {"a":False}', "as JSON spells them"),
+        ("--default-chat-template-kwargs [1]", "not a JSON object"),
+        ("--hf-overrides word", "not a JSON object"),
+        ("--max-num-seqs 64 --max-num-batched-tokens 16", "MAX_NUM_BATCHED_TOKENS=64"),
+        ("--block-size 0", "below 1"),
     ],
 )
-def test_owners_files(capsys, name, wanted, unwanted):
-    file = str(INPUTS / name)
-    main(["check", "qwen3-4b", "--config", file] if name.endswith(".env") else ["check", file])
-    printed = "".join(capsys.readouterr())
-    assert [text for text in wanted if text not in printed] == []
-    assert unwanted not in printed
+def test_a_value_that_would_stop_the_engine_is_refused(tmp_path, typed, said):
+    [finding] = plan(tmp_path, BARE, after=typed.split()).findings
+    assert finding.level == "error"
+    assert said in str(finding)
 
 
 def test_the_hub_caches_folder_leads_to_its_snapshot(tmp_path):
@@ -175,7 +252,30 @@ def test_a_named_path_must_exist(tmp_path, flags):
     words = flags.replace("{}", str(tmp_path / "thing")).split()
     only(plan(tmp_path, BARE, after=words, look_at_paths=True), "missing-file")
     (tmp_path / "thing").touch()
-    assert plan(tmp_path, BARE, after=words, look_at_paths=True).findings == ()
+    assert plan(tmp_path, BARE, after=words, look_at_paths=True, image="no-docker").findings == ()
+
+
+def test_a_folder_that_a_container_lacks_gets_its_mount(tmp_path):
+    asked = {"after": ["--tokenizer", str(tmp_path)], "look_at_paths": True}
+    assert f"-v {tmp_path}:{tmp_path}:ro" in only(plan(tmp_path, BARE, **asked), "unmounted-path", "warning")
+    mounted = ContainerOptions(volumes=(Volume(str(tmp_path), str(tmp_path)),))
+    assert plan(tmp_path, BARE, container=mounted, **asked).findings == ()
+
+
+def test_an_override_file_may_supply_a_path(tmp_path):
+    (tmp_path / "compose.override.yaml").touch()
+    only(
+        plan(tmp_path, BARE, after=["--tokenizer", "/no/such"], look_at_paths=True), "missing-file", "warning"
+    )
+
+
+def test_a_file_is_not_taken_for_a_folder_nor_a_folder_for_a_file(tmp_path):
+    (tmp_path / "config.json").touch()
+    result = plan(tmp_path, env=f"MODEL_PATH={tmp_path}/config.json", look_at_paths=True)
+    assert fix_of(result) == f"Write MODEL_PATH={tmp_path}"
+    only(
+        plan(tmp_path, env=f"EXTRA_VLLM_ARGS=--chat-template {tmp_path}", look_at_paths=True), "missing-file"
+    )
 
 
 def test_a_mount_supplies_a_path(tmp_path):

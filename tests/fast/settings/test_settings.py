@@ -77,7 +77,7 @@ def test_shell_syntax_stays_text(tmp_path):
     [
         ("MAX_MODEL_LENGTH=4096", "misspelt-setting", "Did you mean MAX_MODEL_LEN?"),
         ("max_model_len=4096", "misspelt-setting", "Did you mean MAX_MODEL_LEN?"),
-        ("KV_CACHE_DTYPE=fp8", "misspelt-setting", "Add --kv-cache-dtype to EXTRA_VLLM_ARGS"),
+        ("KV_CACHE_DTYPE=fp8", "misspelt-setting", "add `--kv-cache-dtype fp8` to EXTRA_VLLM_ARGS"),
         ("GPU_MEMORY_UTILIZATION=0.5", "unused-setting", "demo does not use"),
         ("VLLM_USE_B12X_MOE=1", "unknown-env", "does not read"),
         ("VLLM_HOST_IPP=1", "unknown-env", "Did you mean VLLM_HOST_IP?"),

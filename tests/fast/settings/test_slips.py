@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from sparkserve.base.entries import REDACTED, Entry, shown
+from sparkserve.base.entries import REDACTED, Entry, redact, secrets_of, shown
 from sparkserve.base.findings import Refusal
 from sparkserve.container.entry import validate
 from sparkserve.image.fingerprint import lock_digest
@@ -72,6 +72,14 @@ def test_nor_in_a_foreign_file_its_conversion_or_a_config_file(tmp_path):
     )
 
 
+def test_a_word_that_may_be_meant_as_a_switch_is_warned_of(tmp_path):
+    recipe = BARE + "args: {hf-overrides: {thinking_mode: off, norm_topk_prob: no}}\n"
+    result = plan(tmp_path, recipe + "env: {OMP_PROC_BIND: false, A: =}")
+    assert "gives norm_topk_prob the text 'no'" in only(result, "text-for-switch", "warning")
+    assert '"thinking_mode":"off"' in command(result)
+    assert {"OMP_PROC_BIND": "false", "A": "="}.items() <= result.launch.nodes[0].env.items()
+
+
 def test_the_cpu_engines_threads_do_not_spin(tmp_path):
     assert (
         plan(tmp_path, BARE, e={"RECIPE_DEVICE": "cpu"}).launch.nodes[0].env["OMP_WAIT_POLICY"] == "PASSIVE"
@@ -98,6 +106,15 @@ def test_the_cpu_engines_threads_do_not_spin(tmp_path):
         "SERVED_MODEL_NAME=my\u200bmodel",
         "SERVED_MODEL_NAME=\u3000mine",
         "'A'=1",
+        'A="x\napi_key: hunter2pw\n"',
+        "API_KEY=hunter2pw // mine",
+        "API_KEY=\"'hunter2pw'\"",
+        "API_KEY=$(openssl rand -hex 16)",
+        "API_KEY=your_api_key_here",
+        "HF_TOKEN=<your token>",
+        "SERVED_MODEL_NAME=minePORT=8001",
+        "NCCL_DEBUG=INFO NCCL_IB_DISABLE=1",
+        "NCCL_DEBUG=INFOBIND_ADDRESS=0.0.0.0",
     ],
 )
 def test_a_slip_in_the_file_is_refused_by_its_line_and_shows_no_key(tmp_path, text):
@@ -105,6 +122,11 @@ def test_a_slip_in_the_file_is_refused_by_its_line_and_shows_no_key(tmp_path, te
     assert not result.ok
     assert ".env, line 1" in result.findings[0].message
     assert "hunter2pw" not in json.dumps(result.as_json())
+
+
+def test_a_key_that_is_a_plain_word_spoils_no_diagnosis():
+    secrets = secrets_of({"API_KEY": "memory", "HF_TOKEN": "m3m0ry"})
+    assert redact("CUDA out of memory, m3m0ry", secrets) == f"CUDA out of memory, {REDACTED}"
 
 
 def test_a_short_key_on_an_open_address_is_warned_of(tmp_path):
@@ -128,14 +150,21 @@ def test_under_compose_the_shell_and_the_file_must_agree(tmp_path, monkeypatch):
         ("HF_ENDPOINT", "http://hunter2pw@host"),
         ("NOTE", "http://u:p@/hunter2pw@host"),
         ("NOTE", "use hf_hunter2pw"),
+        ("NOTE", f"https://{'x' * 2000}hunter2pw@host"),
+        ("HTTPS_PROXY", "http://me:hunter2pw two@host"),
+        ("HF_ENDPOINT", "https://host/?token=hunter2pw"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer hunter2pw"),
+        ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=a;AccountKey=hunter2pw"),
+        ("EXTRA_VLLM_ARGS", "--otlp-traces-endpoint https://host/?api_key=hunter2pw"),
         ("MAX_NUM_SEQS", "4 HF_TOKEN=hunter2pw"),
         ("EXTRA_VLLM_ARGS", """--additional-config '{"api_key": "hunter2pw"}'"""),
         ("EXTRA_VLLM_ARGS", "--apikeys hunter2pw"),
         *(
             (name, "hunter2pw")
-            for name in ("HFTOKEN", "HF_TOKNE", "API_KEYS", "API_KEY_2", "API_KYE", "DB_PASS")
+            for name in ("HFTOKEN", "HF_TOKNE", "API_KEYS", "API_KEY_2", "API_KYE", "DB_PASS", "MYKEY", "PW")
         ),
     ],
+    ids=lambda text: text[:30],
 )
 def test_no_plan_shows_a_secret(tmp_path, name, value):
     for result in (plan(tmp_path, e={name: value}), plan(tmp_path, env=f"{name}={value}")):
