@@ -28,6 +28,9 @@ args:
   enable-prefix-caching: true
   enable-prompt-tokens-details: true
   reasoning-parser: deepseek_r1
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [hf-overrides]
 warmup: [sampling, attention-128-fp8, xqa-128-fp8-page64-group4-query1, gemm-fp4]
 capabilities: [chat, knowledge, reasoning]

@@ -43,6 +43,9 @@ args:
   speculative-config: >-
     {{ {'method': 'dspark', 'num_speculative_tokens': DSPARK_TOKENS, 'draft_sample_method': 'probabilistic',
     'revision': model.revision} if DSPARK_TOKENS else none }}
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
 env:
   VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256

@@ -42,6 +42,9 @@ args:
   speculative-config: >-
     {{ {'method': 'dspark', 'num_speculative_tokens': DSPARK_TOKENS, 'draft_sample_method': 'probabilistic',
     'revision': model.revision} if DSPARK_TOKENS else none }}
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
 env:
   VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256
@@ -58,7 +61,8 @@ evidence:
       vLLM. For sm_121 they are only compiled.
   - kind: engine-on-gpu
     detail: >-
-      On an H200, vLLM 0.36.0 serves this command with our kernels, CUDA graphs and the drafter.
+      On an H200, vLLM 0.36.0 serves this command, less its two scheduler flags, with
+      our kernels, CUDA graphs and the drafter.
       Four random layers of the real size match Transformers'. The whole model, with random weights, starts
       and decodes in a Spark's share of memory. Attention there is FlashMLA; a Spark uses FlashInfer.
   - kind: flags-accepted

@@ -34,6 +34,9 @@ args:
   # `thinking: true` here would outweigh a request's `enable_thinking: false`.
   default-chat-template-kwargs: >-
     {{ {'thinking': false} if DEFAULT_THINKING == 'off' else {'reasoning_effort': DEFAULT_THINKING} }}
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
 env:
   VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256
@@ -50,7 +53,8 @@ evidence:
       vLLM. For sm_121 they are only compiled.
   - kind: engine-on-gpu
     detail: >-
-      On an H200, vLLM 0.36.0 serves this command with our kernels and CUDA graphs.
+      On an H200, vLLM 0.36.0 serves this command, less its two scheduler flags, with
+      our kernels and CUDA graphs.
       Four random layers of the real size match Transformers'. The whole model, with random weights, starts
       and decodes in a Spark's share of memory. Attention there is FlashMLA; a Spark uses FlashInfer.
   - kind: flags-accepted

@@ -48,6 +48,9 @@ args:
     {{ {'method': 'dspark', 'num_speculative_tokens': DSPARK_TOKENS, 'draft_sample_method': 'probabilistic',
     'rejection_sample_method': 'block', 'enable_adaptive_verification': false, 'revision': model.revision}
     if DSPARK_TOKENS else none }}
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [reasoning-parser, tool-call-parser, enable-auto-tool-choice, load-format]
 env:
   SPARKSERVE_ENGRAM_CACHE_GIB: "{{ ENGRAM_CACHE_GIB }}"

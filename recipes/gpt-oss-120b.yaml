@@ -22,6 +22,9 @@ args:
   reasoning-parser: openai_gptoss
   tool-call-parser: openai
   enable-auto-tool-choice: true
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [enable-auto-tool-choice]
 warmup: [sampling]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]

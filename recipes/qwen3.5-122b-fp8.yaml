@@ -21,6 +21,9 @@ args:
   reasoning-parser: qwen3
   tool-call-parser: qwen3_coder
   enable-auto-tool-choice: true
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [reasoning-parser, tool-call-parser, enable-auto-tool-choice]
 warmup: [sampling]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]

@@ -19,6 +19,9 @@ args:
   reasoning-parser: qwen3
   tool-call-parser: qwen3_xml
   enable-auto-tool-choice: true
+  # While others are being answered, a long prompt is read 2048 tokens at a time, in every fourth step.
+  long-prefill-token-threshold: 2048
+  prefill-schedule-interval: 4
 essential: [enable-auto-tool-choice]
 env:
   VLLM_MARLIN_USE_ATOMIC_ADD: 1

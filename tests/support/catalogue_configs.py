@@ -4,16 +4,17 @@ Each has a few layers, one of every kind, at the published width. None is a copy
 """
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 from transformers import AutoTokenizer
 
 from sparkserve.recipes.catalogue import catalogue, load_recipe
-from tests.support import big_models, simulated_spark, tiny_engram, tiny_minimax
+from tests.support import big_models, mixed_configs, simulated_spark, tiny_engram, tiny_minimax
 from tests.support.deepseek_configs import native_config, real_config
 from tests.support.deepseek_headers import expected_headers, write_hollow
 from tests.support.quantized_configs import FP4_WITHOUT_METHOD
@@ -47,10 +48,14 @@ def _of_type(architecture, model_type, quantization=None, **more):
 
 def _qwen3(quantization=None, **sizes):
     shared = {"num_hidden_layers": 2, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    return partial(_plain, _of_type("Qwen3ForCausalLM", "qwen3", quantization, **shared, **sizes))
+    return partial(_plain, _of_type("Qwen3ForCausalLM", "qwen3", quantization, **shared | sizes))
 
 
 def _qwen35(quantization, folder):
+    _qwen35_family(quantization, "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", {}, folder)
+
+
+def _qwen35_family(quantization, architecture, model_type, sizes, folder):
     save_tokenizer(folder, 512)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     markers = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start"}
@@ -74,13 +79,14 @@ def _qwen35(quantization, folder):
             "mrope_section": [11, 11, 10],
             "mrope_interleaved": True,
         },
+        **sizes,
     }
     config = _of_type(
-        "Qwen3_5MoeForConditionalGeneration",
-        "qwen3_5_moe",
+        architecture,
+        model_type,
         quantization,
         text_config=text,
-        vision_config={"depth": 1, "out_hidden_size": 3072, "deepstack_visual_indexes": []},
+        vision_config={"depth": 1, "out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []},
         **{
             f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{word}|>") for key, word in markers.items()
         },
@@ -171,6 +177,9 @@ class Model:
 
 _EXL3 = Model(partial(_two_bit, "exl3"), "exl3", has_weights=True)
 _GPT_OSS = _of_type("GptOssForCausalLM", "gpt_oss", {"quant_method": "mxfp4"}, num_hidden_layers=2)
+_RERANKER = _of_type("XLMRobertaForSequenceClassification", "xlm-roberta", id2label={"0": "LABEL_0"})
+_RERANKER |= {"num_hidden_layers": 2, "hidden_size": 1024, "num_attention_heads": 16, "dtype": "float32"}
+_RERANKER |= {"intermediate_size": 4096, "max_position_embeddings": 8194, "type_vocab_size": 1}
 # The drafter reads layers 2, n // 2 and n - 3, which must differ.
 _M3_LAYERS = {
     "num_hidden_layers": 7,
@@ -197,6 +206,19 @@ MODELS = {
         partial(_two_bit, "hybrid-iq2"), "deepseek_v4_hybrid_iq2", has_weights=True
     ),
     "deepseek-ai/DeepSeek-V4.1-Flash": Model(_engram, "deepseek_v4_fp8"),
+    "deepseek-ai/DeepSeek-V4.1-Flash-1017": Model(_engram, "deepseek_v4_fp8"),
+    "thinkingmachines/Inkling-2-Mini": Model(mixed_configs.inkling, "inkling2"),
+    "nvidia/Qwen3.8-27B-NVFP4": Model(partial(_qwen35_family, *mixed_configs.QWEN_27B), "modelopt_mixed"),
+    "z-lab/Qwen3.8-27B-DFlash2": Model(partial(_plain, mixed_configs.DFLASH2), None),
+    "nvidia/Qwen3.6-35B-A3B-NVFP4": Model(partial(_qwen35_family, *mixed_configs.QWEN_35B), "modelopt_mixed"),
+    "local-inference-lab/Qwen3.8-Flash-Next-NVFP4": Model(
+        partial(_qwen35_family, *mixed_configs.QWEN_FLASH_NEXT), "modelopt_mixed"
+    ),
+    "nvidia/GLM-5.3-Flash-NVFP4": Model(partial(_plain, mixed_configs.GLM), "modelopt_fp4"),
+    "Qwen/Qwen3-Embedding-0.6B": Model(
+        _qwen3(hidden_size=1024, intermediate_size=3072, num_attention_heads=16), None
+    ),
+    "BAAI/bge-reranker-v2-m3": Model(partial(_plain, _RERANKER), None),
     "Sebesky/MiniMax-M3-W4A16-GPTQ": Model(
         partial(_minimax, tiny_minimax.target, **_M3_LAYERS), "compressed-tensors"
     ),
@@ -215,6 +237,8 @@ def write(repo, folder):
 
 def describe(argv, mods):
     """Runs inside the simulated Spark."""
+    # A drafter's class may import the compiler's passes, which name the kernels that are absent here.
+    sys.modules.setdefault("vllm.compilation.passes.pass_manager", MagicMock())
     with big_models.mods(*mods):
         config = simulated_spark._engine_config(argv)
     return {

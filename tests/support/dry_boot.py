@@ -27,10 +27,10 @@ class Boot:
     asked: dict
     """The variants that each library was asked to compile."""
     model_gib: float
-    peak_gib: float
-    """Of activations, above the model and its buffers."""
-    cache_gib: float
-    full_requests: float
+    peak_gib: float | None
+    """Of activations, above the model and its buffers. An encoder has no cache, and none of these three."""
+    cache_gib: float | None
+    full_requests: float | None
     """How many requests of the greatest length the KV cache holds."""
     context: int
     longest_prompt: int

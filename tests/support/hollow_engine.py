@@ -43,15 +43,16 @@ def main(argv, compilers, dummy_weights, prepare, prompt_limit):
     longest_prompt = _prefill(core, config, prompt_limit)
     runner = core.model_executor.driver_worker.worker.model_runner
     cache = core.scheduler.kv_cache_config
+    memory, has_cache = getattr(runner, "extensible_kv_cache", None), bool(cache.kv_cache_groups)
     launches, captured = hollow_kernels.launches()
     return {
         "launches": launches,
         "captured": captured,
         "asked": {library: sorted(variants) for library, variants in hollow_kernels.asked.items()},
         "model_gib": runner.model_memory_usage / GIB,
-        "peak_gib": runner.extensible_kv_cache.reserved_headroom_bytes / GIB,
-        "cache_gib": runner.extensible_kv_cache.physical_bytes / GIB,
-        "full_requests": get_max_concurrency_for_kv_cache_config(config, cache),
+        "peak_gib": memory.reserved_headroom_bytes / GIB if has_cache else None,
+        "cache_gib": memory.physical_bytes / GIB if has_cache else None,
+        "full_requests": get_max_concurrency_for_kv_cache_config(config, cache) if has_cache else None,
         "context": config.model_config.max_model_len,
         "longest_prompt": longest_prompt,
     }
@@ -149,22 +150,25 @@ def _spare_the_weights():
 
 def _prefill(core, config, limit):
     """Sends prompts through the scheduler: alone, in lengths up to the greatest, and then a full batch."""
-    from vllm import SamplingParams
+    from vllm import PoolingParams, SamplingParams
     from vllm.v1.request import Request
 
     longest = limit or config.model_config.max_model_len - 1
     step = config.scheduler_config.max_num_batched_tokens
     lengths = sorted({min(length, longest) for length in (1, 7, 64, 65, 300, 2049, step + 1, longest)})
     batches = [[length] for length in lengths] + [[min(33, longest)] * config.scheduler_config.max_num_seqs]
-    prefilled = 0
+    prefilled, pooling = 0, None
+    if config.model_config.runner_type == "pooling":
+        pooling = PoolingParams(task="embed" if "embed" in core.get_supported_tasks() else "classify")
+        pooling.verify(config.model_config)
     for number, batch in enumerate(batches):
         sampling = SamplingParams(max_tokens=1, temperature=number % 2, top_p=0.9)
         requests = [
             Request(
                 f"{number}-{row}",
                 [2 + number] * length,
-                sampling,
-                None,
+                None if pooling else sampling,
+                pooling,
                 block_hasher=core.request_block_hasher,
             )
             for row, length in enumerate(batch)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -75,3 +76,11 @@ def parse_entry(text: str) -> Entry:
     if not equals and name not in os.environ:
         raise argparse.ArgumentTypeError("write NAME=VALUE; the shell has no variable of that name")
     return Entry(name, value if equals else os.environ[name], "-e", Source.OVERRIDE)
+
+
+def parse_seconds(text: str) -> float:
+    """Read a time such as `90`, `45s`, `30m`, `1.5h` or `7d`."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(|s|m|min|h|d)", text.strip().lower())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError("write a time above zero, such as 45s, 30m, 2h or 7d")
+    return float(found[1]) * {"m": 60, "min": 60, "h": 3600, "d": 86400}.get(found[2], 1)

@@ -14,6 +14,7 @@ from sparkserve.base.findings import Refusal, refuse
 from sparkserve.base.paths import working_folder
 from sparkserve.host.history import running_launch
 from sparkserve.host.servers import Server, find_server, list_servers, look_up
+from sparkserve.probe.smoke import CAPABILITIES
 from sparkserve.probe.target import Target, is_loopback, server_url
 from sparkserve.protocol.record import Record, publishable
 from sparkserve.protocol.state import describe
@@ -120,3 +121,14 @@ def find_target(args: argparse.Namespace) -> Target:
         capabilities=frozenset(stated) if stated else None,
         deployment=_deployment(name, record) if name and record else {},
     )
+
+
+def find_chat_target(args: argparse.Namespace) -> Target:
+    """Like `find_target`, for a command that only a chat model can answer."""
+    target = find_target(args)
+    if target.capabilities and target.capabilities.isdisjoint(CAPABILITIES):
+        message = (
+            f"the model at {target.url} does not chat: it is for {', '.join(sorted(target.capabilities))}"
+        )
+        raise refuse("not-a-chat-model", message, "Name a chat model. `sparkserve smoke` checks this one.")
+    return target

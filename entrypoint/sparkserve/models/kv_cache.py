@@ -129,7 +129,10 @@ def _row(config: ModelConfig, ranks: int, width: int) -> int:
 def _layer_kinds(text: Mapping[str, Any], layers: int, known: tuple[str, str]) -> dict[str, int]:
     """How many layers there are of each kind."""
     model_type, listed = str(text.get("model_type")), text.get("layer_types")
-    windowed = text.get("sliding_window") and text.get("use_sliding_window") is not False
+    # Qwen's types always have a window's size, and a switch for it that is off unless stated.
+    windowed = text.get("sliding_window") and text.get(
+        "use_sliding_window", not model_type.startswith("qwen")
+    )
     if isinstance(listed, list) and listed:
         kinds = dict(Counter(map(str, listed[:layers])))
     elif every := count(text, "full_attention_interval", "sliding_window_pattern") or (

@@ -21,6 +21,7 @@ BY_TYPE = {
     "kimi_k25": ("kimi_k2", "kimi_k2"),
     "laguna": ("poolside_v1", "poolside_v1"),
     "mimo_v2": ("mimo", "mimo"),
+    "mimo_v2_flash": ("mimo", "mimo"),
     "minimax_m3_vl": ("minimax_m3", "minimax_m3"),
     "qwen4_moe": ("qwen4", "qwen4"),
 }

@@ -23,6 +23,7 @@ _SPARE = 7 * GIB
 _STREAMS = 4
 _USEFUL_CONTEXT = 8192
 _UNKNOWN_LAYOUT_CACHE = 32 * GIB
+_PIECE_TOKENS = 2048
 _CPU_CONTEXT = 8192
 _CAPABLE_BYTES = 6 * 10**9
 """Three billion weights of 16 bits. Smaller models often fail the checks that need skill."""
@@ -109,9 +110,11 @@ def _on_sparks(model: Description, counts: Sequence[int]) -> Iterator[Line]:
     if model.task == "generate":
         yield Line("settings", "MAX_NUM_SEQS", 16)
         yield Line("settings", "MAX_NUM_BATCHED_TOKENS", BATCHED_TOKENS)
-        reason = "a long prompt is read in small pieces while others are being answered"
-        yield Line("args", "long-prefill-token-threshold", 2048, reason)
         yield Line("", "warmup", ["sampling"])
+    if model.task == "generate" and (sizing.limit or 0) > _PIECE_TOKENS:
+        reason = "while others are being answered, a long prompt is read in small pieces"
+        yield Line("args", "long-prefill-token-threshold", _PIECE_TOKENS, reason)
+        yield Line("args", "prefill-schedule-interval", 4, "and only in every fourth step")
 
 
 def _holds(sizing: fit.Sizing, nodes: int, context: int) -> bool:

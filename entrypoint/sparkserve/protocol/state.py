@@ -70,8 +70,6 @@ class State:
     failed_before: bool = False
     """The first failure's log belongs to trouble that is not over, and must not be replaced."""
     models: list[str] = field(default_factory=list)
-    route: str = ""
-    """The key of `routes.ROUTES` at which the model answered. An earlier release's supervisor gives none."""
     findings: list[Finding] = field(default_factory=list)
     """Warnings, and the errors behind `failed` or `restarting`."""
     last_failure: list[Finding] = field(default_factory=list)
@@ -80,6 +78,8 @@ class State:
     """The memory guard's floor, once a boot has begun. 0 means that the guard is off."""
     alive: bool = False
     """Whether the supervisor still runs. Found out on reading."""
+    route: str = ""
+    """The key of `routes.ROUTES` at which the model answered. An earlier release's supervisor gives none."""
 
     @property
     def healthy(self) -> bool:

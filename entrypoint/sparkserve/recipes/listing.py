@@ -18,6 +18,7 @@ _EVIDENCE = {
     "reported": "reported by others",
     "run-on-spark": "run on a Spark",
 }
+_STAND_IN = "its format tested on a CPU with a tiny model"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Summary:
         length = self.recipe.args.get("max-model-len")
         return int(length) if isinstance(length, str) and length.isdecimal() and len(length) < 12 else length
 
+    @property
+    def evidence(self) -> list[str]:
+        """What has run, in a few words each. A CPU has served only a stand-in for a GPU recipe's model."""
+        words = _EVIDENCE | ({"served-on-cpu": _STAND_IN} if self.recipe.device == "gpu" else {})
+        return list(dict.fromkeys(words[item.kind] for item in self.recipe.evidence))
+
     def cells(self) -> tuple[str, ...]:
         size, context = self.recipe.model.size_gb, self.context
         return (
@@ -39,7 +46,7 @@ class Summary:
             str(self.recipe.nodes),
             f"{size:g} GB" if size else "unknown",
             f"{context:,}" if isinstance(context, int) else str(context or "the model's"),
-            "; ".join(dict.fromkeys(_EVIDENCE[item.kind] for item in self.recipe.evidence)) or "none",
+            "; ".join(self.evidence) or "none",
         )
 
     def as_json(self) -> dict[str, Any]:

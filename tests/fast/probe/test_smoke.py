@@ -134,3 +134,10 @@ def test_words_about_tools_and_thinking_are_no_markup():
     assert tool_markup(text) is None
     assert reasoning_markup(text) is None
     assert reasoning_markup("so.</mm:think>Paris") == "</mm:think>"
+
+
+def test_a_server_with_a_tool_parser_is_asked_for_calls_although_its_recipe_states_nothing():
+    with scripted_server(context=4096, decode_tok_s=1e9) as server:
+        target = Target(server.url, deployment={"arguments": ["--tool-call-parser", "hermes"]})
+        result = smoke(target, known_models={"scripted": frozenset({"chat"})})
+    assert set(having("passed", result)) >= TOOL_CHECKS and "knowledge" in having("skipped", result)

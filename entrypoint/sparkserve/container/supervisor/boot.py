@@ -103,7 +103,8 @@ class Boot:
         self._journal = journal
         self._diagnoser = Diagnoser(lacking=_lacking(job, env))
         share = flag_value(job.argv, "--gpu-memory-utilization") if job.memory_check != "off" else None
-        self._guard = MemoryGuard(for_share(job.tunables, float(share)) if share else job.tunables)
+        guarding = for_share(job.tunables, float(share)) if share else job.tunables
+        self._guard, journal.state.memory_floor_mib = MemoryGuard(guarding), guarding.memory_guard_mib
         self._probe: Probe | None = None
         self._rehearsal = None
         if job.warm_up and job.tunables.warm_up_requests:
@@ -134,6 +135,11 @@ class Boot:
     def models(self) -> list[str]:
         """The served names, once a completion has come back. Always empty on a worker."""
         return self._probe.models if self._probe else []
+
+    @property
+    def route(self) -> str:
+        """Where the head's model answered. A worker has no route."""
+        return self._probe.route if self._probe else ""
 
     def mark_ready(self) -> None:
         self._booting = False

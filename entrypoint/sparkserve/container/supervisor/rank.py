@@ -11,6 +11,7 @@ from sparkserve.container.supervisor.boot import Boot
 from sparkserve.container.supervisor.job import Failure, Job
 from sparkserve.container.supervisor.journal import Journal
 from sparkserve.container.supervisor.preparation import Preparation
+from sparkserve.protocol.routes import ROUTES
 from sparkserve.protocol.state import duration
 
 
@@ -123,9 +124,9 @@ class Rank:
 
     def _become_ready(self, boot: Boot) -> None:
         boot.mark_ready()
-        self.state.models = boot.models
+        self.state.models, self.state.route = boot.models, boot.route
         self.journal.set_status("ready")
-        proof = "a completion came back" if self.job.rank == 0 else "the head has answered"
+        proof = f"{ROUTES[boot.route].answer} came back" if boot.route else "the head has answered"
         self.journal.say(f"Ready after {duration(sum(self.state.times.values()))}: {proof}.")
 
     def _become_stable(self) -> None:
