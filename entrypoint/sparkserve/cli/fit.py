@@ -53,7 +53,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     request = read_request(args.recipe, host_environment(), env_file=args.config, overrides=args.overrides)
-    nodes, context, findings = args.nodes, args.context, []
+    nodes, context = args.nodes, args.context
+    findings: list[Finding] = []
     if named := model_in(request, args.recipe):
         sizing, findings = _of_model(named, request)
     else:

@@ -27,6 +27,8 @@ BY_TYPE = {
 }
 # Models of these types are trained to several formats, so only the template can tell.
 _SEVERAL_FORMATS = ("deepseek_v3", "granite", "kimi_k2", "mimo", "mistral", "olmo3", "qwen3")
+OWN_THOUGHTS = {"nemotron_h": "nemotron_v3", "olmo3": "olmo3", "kimi_k2": "kimi_k2"}
+_THINKER = re.compile(r"\b(R1|Think(ing)?|Reasoning)\b", re.IGNORECASE)
 
 # The first row whose marks are all in the chat template wins.
 BY_MARKS = (
@@ -89,7 +91,7 @@ def choose_parsers(model: Description) -> Parsers:
         reasoning = "hf" if "thinking" in str(shape) else None
     return Parsers(
         Choice(tools, by_type) if tools else _tools_of(model),
-        Choice(reasoning, by_type) if reasoning else _reasoning_of(template, kind),
+        Choice(reasoning, by_type) if reasoning else _reasoning_of(model),
         thinks_unasked=bool(template) and not _OFF_UNLESS_ASKED.search(template),
     )
 
@@ -107,23 +109,28 @@ def _of_type(kind: str) -> tuple[str | None, str | None]:
 
 def _tools_of(model: Description) -> Choice:
     template = model.chat_template
+    if not template and model.has("tekken.json"):
+        return Choice("mistral", "it has Mistral's tokenizer")
+    # Distilled models keep their teacher's marks, without the tokens that its parser needs.
+    if not re.search(r"\btools\b", template):
+        return Choice(None, "its chat template has no place for tools")
     for parser, marks in BY_MARKS:
         if all(mark in template for mark in marks):
             return Choice(parser, f"its chat template has {' and '.join(marks[:2])}")
-    if not template and model.has("tekken.json"):
-        return Choice("mistral", "it has Mistral's tokenizer")
-    if "tools" in template:
-        return Choice(None, "its chat template takes tools, in a format that sparkserve does not know")
-    return Choice(None, "its chat template has no place for tools")
+    return Choice(None, "its chat template takes tools, in a format that sparkserve does not know")
 
 
-def _reasoning_of(template: str, kind: str) -> Choice:
+def _reasoning_of(model: Description) -> Choice:
     """Judge by how the template begins an answer. Many that never think still strip earlier thoughts."""
+    template, kind = model.chat_template, model.config.model_type
     opening = template.rpartition("add_generation_prompt")[2]
-    if "<think>" not in opening:
+    named = _THINKER.search(model.name.rpartition("/")[2]) if "</think>" in template else None
+    if "<think>" not in opening and not named:
         return Choice(None, "its chat template does not begin an answer with a thought")
-    if kind == "nemotron_h":
-        return Choice("nemotron_v3", "a Nemotron whose chat template opens <think>")
+    if kind in OWN_THOUGHTS:
+        return Choice(OWN_THOUGHTS[kind], f"vLLM's parser for a {kind} that thinks")
+    if named and "<think>" not in opening:
+        return Choice("deepseek_r1", f"its name has {named[0]}, and its chat template </think>")
     if "enable_thinking" in template:
         return Choice("qwen3", "its chat template switches <think> with enable_thinking")
     if re.search(r"\bthinking\b", opening):

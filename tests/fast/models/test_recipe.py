@@ -6,7 +6,7 @@ import yaml
 from sparkserve.cli.main import main
 from sparkserve.flags.table import locked_table
 from sparkserve.models.description import of_folder
-from sparkserve.models.parsers import BY_MARKS, BY_TYPE, choose_parsers
+from sparkserve.models.parsers import BY_MARKS, BY_TYPE, OWN_THOUGHTS, choose_parsers
 from sparkserve.models.table import model_table
 from sparkserve.plan.launch import flag_value
 from sparkserve.recipes.catalogue import recipe_name
@@ -122,7 +122,7 @@ def test_remote_code_is_never_trusted_unasked(tmp_path, capsys):
 
 
 _STRIPS = "{{ content.split('</think>')[-1] }}<think>"
-_XML = "<tool_call><function=f></tool_call>{% if add_generation_prompt %}"
+_XML = "tools<tool_call><function=f></tool_call>{% if add_generation_prompt %}"
 
 
 @pytest.mark.parametrize(
@@ -132,9 +132,11 @@ _XML = "<tool_call><function=f></tool_call>{% if add_generation_prompt %}"
         ("qwen3", HERMES + "{% if enable_thinking is false %}<think></think>", ("hermes", "qwen3", True)),
         ("qwen3", HERMES + "<think>", ("hermes", "deepseek_r1", True)),
         ("qwen3_5", _XML + "{% if enable_thinking is true %}<think>", ("qwen3_coder", "qwen3", False)),
-        ("llama", "<|start_header_id|>ipython", ("llama3_json", None, True)),
+        ("llama", "<|start_header_id|>ipython tools", ("llama3_json", None, True)),
         ("mistral", "[INST]", (None, None, True)),
-        ("mistral", "[TOOL_CALLS]", ("mistral", None, True)),
+        ("mistral", "tools[TOOL_CALLS]", ("mistral", None, True)),
+        ("qwen2", "tool\u2581calls\u2581begin add_generation_prompt<think>", (None, "deepseek_r1", True)),
+        ("olmo3", "add_generation_prompt<think>", (None, "olmo3", True)),
         ("gpt_oss", "x", ("openai", "openai_gptoss", True)),
         ("gemma4", "{{ enable_thinking | default(false) }}", ("gemma4", "gemma4", False)),
         ("deepseek_v4", None, ("deepseek_v4", "deepseek_v4", False)),
@@ -145,9 +147,15 @@ def test_parsers_follow_the_type_and_the_template(tmp_path, kind, template, chos
     assert (parsers.tools.parser, parsers.reasoning.parser, parsers.thinks_unasked) == chosen
 
 
+def test_a_model_that_opens_its_own_thought_is_known_by_its_name(tmp_path):
+    folder = write_model(tmp_path / "DeepSeek-R1-0528", QWEN3_8B, 0, _STRIPS + HERMES)
+    assert choose_parsers(of_folder(folder)).reasoning.parser == "deepseek_r1"
+
+
 def test_the_tables_name_only_what_the_locked_vllm_has():
     flags = locked_table().spellings
     tools = {parser for parser, _ in (*BY_MARKS, *BY_TYPE.values())}
     assert tools <= set(flags["--tool-call-parser"].names)
-    assert {parser for _, parser in BY_TYPE.values()} <= set(flags["--reasoning-parser"].names)
+    reasoning = {*OWN_THOUGHTS.values(), *(parser for _, parser in BY_TYPE.values())}
+    assert reasoning <= set(flags["--reasoning-parser"].names)
     assert model_table().vllm == locked_table().vllm, "run scripts/generate.py"
