@@ -54,8 +54,9 @@ class ScriptedNative:
     def run(self, *more, status=0):
         return self.cli.run("run", *self.words(*more), status=status, timeout=120)
 
-    def spawn(self, *more):
-        argv = self.cli.argv("run", *self.words(*more))
+    def spawn(self, *more, detach=True):
+        argv = self.cli.argv("run", *(word for word in self.words(*more) if detach or word != "-d"))
+        argv = ["env", "--default-signal=HUP", *argv]  # the tests may run under nohup
         return subprocess.Popen(argv, env=self.cli.env, cwd=self.folder, stderr=subprocess.PIPE, text=True)
 
     @property

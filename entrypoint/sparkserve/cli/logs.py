@@ -18,6 +18,7 @@ from sparkserve.host.cluster import ranks
 from sparkserve.host.cluster.ssh import on_each, refusals
 from sparkserve.host.logs import Piece, RankLog, follow_all, labelled, logs_of
 from sparkserve.host.servers import Server, find_server
+from sparkserve.protocol.state import first_failure_log
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +61,8 @@ def _show(server: Server, logs: Sequence[RankLog], args: argparse.Namespace, *, 
     if args.explain is not None:
         found = {log.rank: _explain(io.BytesIO(piece.text)) for log, piece in pieces.items()}
         _report(ranks.diagnosis(found) if on_cluster else found[0], args.json)
+        if not (args.first_failure or any(found.values())) and first_failure_log(server.folder):
+            say("An earlier boot failed. Add --first-failure to explain that one.")
     else:
         for log, piece in pieces.items():
             _write(labelled(log, [piece.text]) if len(logs) > 1 else [piece.text])

@@ -106,6 +106,7 @@ def test_a_failed_boot_brings_the_earlier_launch_back(serving):
     assert serving.served_name(KEY) == "good"
     log = said.partition("The boot's log is kept: ")[2].splitlines()[0]
     assert OUT_OF_MEMORY in Path(log).read_text()
+    assert "--first-failure" in serving.cli.run("logs", "--explain").stderr
 
 
 def test_ctrl_c_in_the_new_boot_brings_the_earlier_launch_back(serving):
@@ -168,13 +169,14 @@ def test_stop_in_a_changes_boot_brings_nothing_back(native):
     assert "[cancelled]" in said and native.state.status == "stopped" and not listens(native.port)
 
 
-def test_ctrl_c_before_the_first_state_file_ends_the_entrypoint(native):
+@pytest.mark.parametrize(("ending", "detach"), [(signal.SIGINT, True), (signal.SIGHUP, False)])
+def test_an_ending_before_the_first_state_file_ends_the_entrypoint(native, ending, detach):
     pid_file = native.folder / "pid"
     slow = f"#!/bin/sh\necho $$ > {pid_file}\nexec sh -c 'sleep 90; true' entrypoint\n"
     write_program(native.venv / "bin/python", slow)
-    with native.spawn() as launcher:
+    with native.spawn(detach=detach) as launcher:
         eventually(lambda: pid_file.exists() and pid_file.read_text(), 60)
-        launcher.send_signal(signal.SIGINT)
+        launcher.send_signal(ending)
         launcher.communicate(timeout=60)
     assert launcher.returncode == 130 and not lives(int(pid_file.read_text()))
 
