@@ -1,6 +1,7 @@
 """Results go to standard output; progress and messages go to standard error."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 
 from sparkserve.base.console import say as say
@@ -26,3 +27,15 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def printable(text: str) -> str:
     """Somebody else's text on one line, without the characters that would steer a terminal."""
     return "".join(character if character.isprintable() else " " for character in text).strip()
+
+
+def is_interactive() -> bool:
+    """Tell whether there is somebody to ask."""
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def agrees(question: str, *, default: bool = False) -> bool:
+    """Ask a question. Enter alone gives the default, and the end of the input is a no."""
+    print(f"{question} {'[Y/n]' if default else '[y/N]'} ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    return answer.strip().lower() in ("y", "yes") or (default and answer.isspace())

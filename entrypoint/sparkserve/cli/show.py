@@ -115,7 +115,7 @@ def _meaning(name: str, declared: Setting | None) -> str | None:
         parts.append(f"One of {', '.join(map(as_text, declared.choices))}.")
     for words, bound in (("At least", declared.minimum), ("At most", declared.maximum)) if declared else ():
         parts.append(None if bound is None else f"{words} {bound:.15g}.")
-    return " ".join(filter(None, parts)) or None
+    return " ".join(f"{part.removesuffix('.')}." for part in parts if part) or None
 
 
 def _variables(loaded: LoadedRecipe, resolved: Resolved, node: NodePlan | None) -> Iterator[Row]:

@@ -1,11 +1,18 @@
 """`sparkserve source`: other people's catalogues, and the questions that `run` asks about them."""
 
 import argparse
-import sys
 
 from sparkserve.base.entries import hide_logins
 from sparkserve.base.findings import Finding, Refusal, refuse
-from sparkserve.cli.output import print_findings, print_json, print_table, printable, say
+from sparkserve.cli.output import (
+    agrees,
+    is_interactive,
+    print_findings,
+    print_json,
+    print_table,
+    printable,
+    say,
+)
 from sparkserve.plan.launch import Plan
 from sparkserve.plan.request import Request
 from sparkserve.recipes.script_mods import source_for
@@ -119,24 +126,15 @@ def _remove(args: argparse.Namespace) -> int:
     return 0
 
 
-def _has_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stderr.isatty()
-
-
-def _agrees(question: str) -> bool:
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
 def offer_sources(request: Request, plan: Plan) -> bool:
     """On a terminal, offer the source in which sparkrun would find a missing mod. True if one was added."""
     if not (
-        plan.launch and any(finding.code == "missing-mod" for finding in plan.findings) and _has_terminal()
+        plan.launch and any(finding.code == "missing-mod" for finding in plan.findings) and is_interactive()
     ):
         return False
     wanted = {source_for(mod, request.folder) for mod in plan.launch.recipe.script_mods}
     question = "A mod is missing, which sparkrun takes from {}. Add that as a source?"
-    agreed = [name for name, url in WELL_KNOWN.items() if name in wanted and _agrees(question.format(url))]
+    agreed = [name for name, url in WELL_KNOWN.items() if name in wanted and agrees(question.format(url))]
     for name in agreed:
         say(f"Added {fetch.add_source(name).tree}.")
     return bool(agreed)
@@ -144,10 +142,10 @@ def offer_sources(request: Request, plan: Plan) -> bool:
 
 def ask_about_scripts(plan: Plan) -> None:
     """On a terminal, give the user the time to read each script from a source that has not run yet."""
-    if not (_has_terminal() and (scripts := new_scripts(plan.accepted().recipe.script_mods))):
+    if not (is_interactive() and (scripts := new_scripts(plan.accepted().recipe.script_mods))):
         return
     print_findings(script.finding for script in scripts)
-    if not _agrees("Run it?" if len(scripts) == 1 else "Run them?"):
+    if not agrees("Run it?" if len(scripts) == 1 else "Run them?"):
         raise refuse("new-script", "nothing was run or changed", "Answer y, or pass --skip-mods all.")
     for script in scripts:
         script.mark_named()

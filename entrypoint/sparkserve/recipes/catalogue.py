@@ -96,7 +96,8 @@ def find_recipe(reference: str, folder: Path) -> Path:
     raise refuse(
         "unknown-recipe",
         f"there is no recipe or file named {clip(reference)!r}",
-        (f"Did you mean {guess}? " if guess else "") + "`sparkserve list` shows the catalogue.",
+        (f"Did you mean {guess}? " if guess else "")
+        + "`sparkserve list` shows the catalogue. For any other model, write ORG/NAME.",
     )
 
 
@@ -137,9 +138,9 @@ def _with_base(document: Document, chain: list[Path], folder: Path) -> tuple[Doc
         raise refuse("bad-extends", f"{base.label} is not a recipe in our format ({where})", fix)
     if base.duplicates:
         raise Refusal(*_duplicates(base))
-    names_mods = "script_mods" in base.data
+    names_mods = base.data.get("script_mods")
     base, further = _with_base(base, [*chain, path], folder)
-    beside = None if "script_mods" in document.data else path if names_mods else further
+    beside = None if document.data.get("script_mods") else path if names_mods else further
     return extends.laid_over(base, document), beside
 
 

@@ -34,9 +34,10 @@ def laid_over(base: Document, own: Document) -> Extended:
     older = base.labels if isinstance(base, Extended) else {}
     labels = {path: older.get(path, base.label) for path in base.lines if path not in own.lines}
     lines = {**base.lines, **own.lines}
-    for path in [path for path in labels if path[2:] == ("default",) and path[:2] in own.lines]:
-        if not isinstance((own.data[path[0]] or {}).get(path[1]), dict):  # a bare value is the new default
-            del labels[path], lines[path]
+    for name, value in own.data["settings"].items() if isinstance(own.data.get("settings"), dict) else ():
+        if not isinstance(value, dict):  # a bare value is the new default
+            labels.pop(("settings", name, "default"), None)
+            lines.pop(("settings", name, "default"), None)
     data, spelt = _merged(base.data, own.data), _merged(base.spelt, own.spelt)
     return Extended(own.label, data, lines, own.duplicates, own.blocks, spelt, labels)
 
@@ -45,7 +46,8 @@ def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
     merged = {key: value for key, value in below.items() if key not in _NOT_INHERITED}
     merged["description"] = f"Based on {above[KEY]}"
     for key, value in above.items():
-        merged[key] = _part(key, merged.get(key), value)
+        if value is not None or key in ("drafter", "image"):  # an emptied `args:` must not drop the parsers
+            merged[key] = _part(key, merged.get(key), value)
     del merged[KEY]
     return merged
 

@@ -57,7 +57,7 @@ def keep_values(recipe: str, values: Mapping[str, str | None], folder: Path | No
         parts = []
         for binding in parse_stream(StringIO(old)):
             source = binding.original.string
-            if binding.key in values:  # the parser counts the blank lines above a line as part of it
+            if binding.key and binding.key in values:  # the blank lines above a line are part of it
                 parts.append(source.removesuffix(source.lstrip()).rstrip(" \t") + lines.pop(binding.key, ""))
             else:
                 parts.append(source if source.endswith("\n") else f"{source}\n")

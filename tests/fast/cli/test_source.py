@@ -129,7 +129,7 @@ def test_a_terminal_is_offered_eugrs_repository_and_may_decline_its_script(tmp_p
     (tmp_path / "a.yaml").write_text(needing("mods/m"))
     assert main(["run", "a.yaml"]) == 1 and "`sparkserve source add eugr`" in capsys.readouterr().err
     assert store.source_names() == []
-    monkeypatch.setattr(source, "_has_terminal", lambda: True)
+    monkeypatch.setattr(source, "is_interactive", lambda: True)
     monkeypatch.setattr("sys.stdin", io.StringIO("y\nn\n"))
     assert main(["run", "a.yaml"]) == 1 and "nothing was run" in capsys.readouterr().err
     assert codes(plan(tmp_path, "a.yaml")) == ["new-script"]

@@ -41,6 +41,10 @@ def test_mappings_merge_and_null_removes(tmp_path):
     assert "at most 8" in only(plan(tmp_path, text, e={"DRAFT": "9"}), "bad-setting")
 
 
+def test_a_key_that_has_lost_its_last_entry_changes_nothing(tmp_path):
+    assert command(plan(tmp_path, "extends: base\nargs:\nsettings:\n")) == command(plan(tmp_path, "base"))
+
+
 def test_another_model_inherits_no_revision(tmp_path):
     assert "--revision" not in flags(plan(tmp_path, "extends: base\nmodel: {repo: org/other}\n"))
     assert "org/model --revision def" in command(plan(tmp_path, "extends: base\nmodel: {revision: def}\n"))
