@@ -1,13 +1,13 @@
 """`sparkserve bench` and `sparkserve bench compare`"""
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-from sparkserve.base.findings import has_errors
+from sparkserve.cli.comparing import conclude, show_comparison
+from sparkserve.cli.comparing import parse as parse
 from sparkserve.cli.live import live_progress
-from sparkserve.cli.output import print_findings, print_json
+from sparkserve.cli.output import print_json
 from sparkserve.cli.probing import (
     MAX_TOKENS,
     add_server_options,
@@ -136,31 +136,9 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    if argv and argv[0] == "compare":
-        parser = argparse.ArgumentParser(
-            prog=f"{parser.prog} compare",
-            description="show what differs between two benchmarks, and whether a change exceeds the noise",
-        )
-        parser.add_argument("a", type=Path, metavar="A.json", help="saved results, or a report")
-        parser.add_argument("b", type=Path, metavar="B.json", help="the results to judge against A")
-        parser.add_argument("--json", action="store_true", help="print JSON, not Markdown tables")
-        return parser.parse_args(argv[1:], argparse.Namespace(compare=True))
-    return parser.parse_args(argv, argparse.Namespace(compare=False))
-
-
-def _compare(args: argparse.Namespace) -> int:
-    comparison = compare(load(args.a), load(args.b))
-    if args.json:
-        print_json(asdict(comparison))
-    else:
-        print(comparison_markdown(comparison))
-    return 0
-
-
 def execute(args: argparse.Namespace) -> int:
     if args.compare:
-        return _compare(args)
+        return show_comparison(compare(load(args.a), load(args.b)), comparison_markdown, as_json=args.json)
     for path in filter(None, (args.save, args.plot)):
         check_writable(path)
     target = find_target(args)
@@ -178,7 +156,4 @@ def execute(args: argparse.Namespace) -> int:
             print_json(benchmark.model_dump(mode="json"))
         else:
             print((forum_post if args.format == "forum" else benchmark_markdown)(benchmark), flush=True)
-    print_findings(benchmark.findings)
-    if benchmark.interrupted:
-        return 130
-    return 1 if has_errors(benchmark.findings) else 0
+    return conclude(benchmark.findings)

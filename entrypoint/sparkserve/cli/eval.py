@@ -2,13 +2,12 @@
 
 import argparse
 import re
-from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
-from sparkserve.base.findings import has_errors
+from sparkserve.cli.comparing import conclude, show_comparison
+from sparkserve.cli.comparing import parse as parse
 from sparkserve.cli.live import live_progress
-from sparkserve.cli.output import print_findings, print_json
+from sparkserve.cli.output import print_json
 from sparkserve.cli.probing import (
     MAX_TOKENS,
     add_server_options,
@@ -89,31 +88,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--note", type=storable_text, metavar="TEXT", help="kept with the results")
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    if argv and argv[0] == "compare":
-        parser = argparse.ArgumentParser(
-            prog=f"{parser.prog} compare",
-            description="show how two evaluations differ, and whether that exceeds the noise",
-        )
-        parser.add_argument("a", type=Path, metavar="A.json", help="saved results")
-        parser.add_argument("b", type=Path, metavar="B.json", help="the results to judge against A")
-        parser.add_argument("--json", action="store_true", help="print JSON, not Markdown tables")
-        return parser.parse_args(argv[1:], argparse.Namespace(compare=True))
-    return parser.parse_args(argv, argparse.Namespace(compare=False))
-
-
-def _compare(args: argparse.Namespace) -> int:
-    comparison = compare(load(args.a), load(args.b))
-    if args.json:
-        print_json(asdict(comparison))
-    else:
-        print(comparison_markdown(comparison))
-    return 0
-
-
 def execute(args: argparse.Namespace) -> int:
     if args.compare:
-        return _compare(args)
+        return show_comparison(compare(load(args.a), load(args.b)), comparison_markdown, as_json=args.json)
     if args.save:
         check_writable(args.save)
     settings = Settings(
@@ -138,7 +115,4 @@ def execute(args: argparse.Namespace) -> int:
             print_json(evaluation.model_dump(mode="json"))
         else:
             print(evaluation_markdown(evaluation), flush=True)
-    print_findings(evaluation.findings)
-    if evaluation.interrupted:
-        return 130
-    return 1 if has_errors(evaluation.findings) else 0
+    return conclude(evaluation.findings)

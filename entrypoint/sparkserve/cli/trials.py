@@ -23,6 +23,7 @@ from sparkserve.host.loan import as_trial, is_serving
 from sparkserve.plan.launch import Launch, Plan
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
+from sparkserve.probe.smoke import CAPABILITIES
 from sparkserve.probe.tuning.trial import Trial, measure
 
 
@@ -49,6 +50,10 @@ def _essence(launch: Launch) -> str:
 def plan_trials(request: Request, args: argparse.Namespace) -> list[Candidate]:
     """Plan every combination, and refuse a tuning that could show nothing."""
     base, candidates = make_plan(request), []
+    able = base.launch.recipe.capabilities if base.launch else ()
+    if able and set(able).isdisjoint(CAPABILITIES):
+        message = f"{base.name} does not chat, so `bench` could not measure its trials"
+        raise refuse("not-a-chat-model", message, "Name a chat model.")
     method = [__version__, args.native, asdict(settings_of(args)), args.extra_body]
     for values in args.combinations:
         entries = [Entry(name, value, "--try", Source.OVERRIDE) for name, value in values.items()]

@@ -3,14 +3,14 @@
 import argparse
 import json
 import shlex
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sparkserve.base.findings import Finding, Refusal, error, has_errors
+from sparkserve.base.findings import Finding, Refusal, error
+from sparkserve.cli.comparing import conclude
 from sparkserve.cli.options import request_from
-from sparkserve.cli.output import print_findings, print_json, say
+from sparkserve.cli.output import agrees, is_interactive, print_findings, print_json, say
 from sparkserve.cli.probing import check_writable, write
 from sparkserve.cli.serving import boot_progress, handle_endings, say_if_heard
 from sparkserve.cli.trials import Candidate, plan_trials, run_trial
@@ -117,9 +117,8 @@ def _offer(ranking: Ranking, candidates: Sequence[Candidate], args: argparse.Nam
         return
     winner = next(each for each in candidates if each.trial.key == ranking.winner.trial.key)
     agreed = args.keep
-    if not (agreed or args.json) and sys.stdin.isatty() and sys.stderr.isatty():
-        print(f"Keep {winner.trial} for {winner.plan.name}? [y/N] ", end="", file=sys.stderr, flush=True)
-        agreed = sys.stdin.readline().strip().lower() in ("y", "yes")
+    if not (agreed or args.json) and is_interactive():
+        agreed = agrees(f"Keep {winner.trial} for {winner.plan.name}?")
     if agreed:
         path = keep_values(winner.plan.name, winner.values, winner.request.folder)
         say(f"{winner.trial} is kept in {path}. It takes effect at the next `sparkserve run {args.recipe}`.")
@@ -135,13 +134,11 @@ def execute(args: argparse.Namespace) -> int:
         return _dry_run(tuning, name)
     handle_endings(detach=False)
     findings: list[Finding] = []
-    interrupted = False
     try:
         with borrowing(name, say=say_if_heard, progress=boot_progress) as earlier:
             try:
                 tuning.run(earlier)
             except KeyboardInterrupt:
-                interrupted = True
                 findings.append(error("interrupted", "the tuning was interrupted", "Run it again to resume."))
             _show(tuning.ranking(), name, args)
     except Refusal as refusal:
@@ -152,7 +149,6 @@ def execute(args: argparse.Namespace) -> int:
         findings.append(error("no-winner", "no trial was measured without a flaw", fix))
     if args.json:
         print_json(ranking.as_json() | {"findings": [finding.as_json() for finding in findings]})
-    print_findings(findings)
     if not findings:
         _offer(ranking, tuning.candidates, args)
-    return 130 if interrupted else int(has_errors(findings))
+    return conclude(findings)

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
@@ -15,6 +16,7 @@ MAX_FILE_BYTES = 16 * 2**20
 MAX_NESTING = 32
 Figure = Annotated[float, Field(ge=0, le=1e15)]
 SituationKind = Literal["beside", "second-turn"]
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Case(NamedTuple):
@@ -130,6 +132,17 @@ def parse_json(data: bytes | str) -> Any:
     raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
 
 
+def validated(model: type[_Model], document: dict[str, Any], bad: Callable[..., Refusal]) -> _Model:
+    """Turn a stored document into its model. `bad` makes the refusal from a cause, and perhaps a fix."""
+    if document.get("format") != 1:
+        raise bad(f"its format is {document.get('format')!r}, not 1", "Use the sparkserve that wrote it.")
+    try:
+        return model.model_validate(document)
+    except ValidationError as problem:
+        first = problem.errors()[0]
+        raise bad(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
 def load(path: Path) -> Benchmark:
     """Read what `bench --json` printed, or the data at the end of a report."""
 
@@ -152,10 +165,4 @@ def load(path: Path) -> Benchmark:
         document = document.get("bench", document)
     if not isinstance(document, dict) or "results" not in document:
         raise bad("it holds no results")
-    if document.get("format") != 1:
-        raise bad(f"its format is {document.get('format')!r}, not 1", "Use the sparkserve that wrote it.")
-    try:
-        return Benchmark.model_validate(document)
-    except ValidationError as problem:
-        first = problem.errors()[0]
-        raise bad(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    return validated(Benchmark, document, bad)

@@ -106,9 +106,9 @@ def plan(capsys, monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path))
     (tmp_path / ".env").touch()
 
-    def plan(*tried):
+    def plan(*tried, recipe="demo"):
         options = [f"--config={tmp_path}/.env", "--dry-run", "--json", *(f"--try={each}" for each in tried)]
-        main(["tune", "demo", *options])
+        main(["tune", recipe, *options])
         return json.loads(capsys.readouterr().out)
 
     return plan
@@ -135,6 +135,11 @@ def test_every_combination_that_plans_is_a_trial(plan):
 )
 def test_a_tuning_that_could_show_nothing_is_refused(plan, tried, code):
     assert plan(tried)["findings"][0]["code"] == code
+
+
+def test_a_model_that_does_not_chat_is_refused_before_any_boot(plan, tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("format: 1\nmodel: {repo: a/b}\ncapabilities: [embedding]\n")
+    assert plan("MAX_NUM_SEQS=4,8", recipe=str(path))["findings"][0]["code"] == "not-a-chat-model"
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ from pathlib import Path
 from statistics import mean
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, Refusal, refuse
-from sparkserve.probe.results import MAX_FILE_BYTES, parse_json
+from sparkserve.probe.results import MAX_FILE_BYTES, parse_json, validated
 from sparkserve.probe.text import excerpt
 
 GradedSuite = Literal["tools", "recall", "prompts"]
@@ -92,10 +92,4 @@ def load(path: Path) -> Evaluation:
         raise bad("it holds a benchmark", "Compare those with: sparkserve bench compare")
     if not isinstance(document, dict) or "suites" not in document:
         raise bad("it holds no scores")
-    if document.get("format") != 1:
-        raise bad(f"its format is {document.get('format')!r}, not 1", "Use the sparkserve that wrote it.")
-    try:
-        return Evaluation.model_validate(document)
-    except ValidationError as problem:
-        first = problem.errors()[0]
-        raise bad(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    return validated(Evaluation, document, bad)
