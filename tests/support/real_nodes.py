@@ -91,6 +91,13 @@ class RealNode:
     def run(self, *words):
         return _run(*self.inside, *words)
 
+    def await_link(self, name, *, ipv6):
+        """The kernel notices a carrier, and makes the link-local address, up to a second late."""
+        signs = ("state UP", "inet6 fe80:") if ipv6 else ("state UP",)
+        eventually(
+            lambda: all(sign in self.run("ip", "address", "show", name, "-tentative") for sign in signs)
+        )
+
     def _daemon(self, name, setup, *words):
         """In the node's network, with mounts and a host name of its own."""
         script = f'set -e; hostname {self.name}; {setup}; exec "$@"'
@@ -202,6 +209,8 @@ class Rig:
                 script = f"echo 0 > {conf}/accept_dad; echo {int(not ipv6)} > {conf}/disable_ipv6; "
                 node.run("sh", "-ec", f"{script} ip address add {address} dev {name}; ip link set {name} up")
                 write_sysfs(node.folder / "sys", [Nic(name, device, address, up=True)])
+            for node, (_, name) in zip((one, other), names, strict=True):
+                node.await_link(name, ipv6=ipv6)
         return f"198.18.{2 * subnet}.1", f"198.18.{2 * subnet}.2"
 
 
