@@ -110,10 +110,10 @@ def read_text(path: Path, label: str | None = None, *, limit: int = MAX_BYTES) -
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
-    except OSError as problem:
+    except (OSError, ValueError) as problem:  # the second for a NUL in the name
         raise refuse(
             "unreadable-file",
-            f"cannot read {label}: {problem.strerror}",
+            f"cannot read {label}: {getattr(problem, 'strerror', problem)}",
             "Check the path and its permissions.",
         ) from None
     return decoded(data, label, limit)

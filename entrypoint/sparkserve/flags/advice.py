@@ -233,4 +233,4 @@ def for_removed_variable(name: str, value: str) -> str | None:
         return f"Only a fork reads it: keep it on that fork's image. {_FORK_VARIABLES.get(name, '')}".strip()
     if name == "VLLM_USE_V1":
         return "Remove it; V1 is the only engine."
-    return f"Remove it. {_KERNELS}" if _KERNEL_VARIABLE.fullmatch(name) else None
+    return f"Remove it. {_KERNELS}" if _KERNEL_VARIABLE.fullmatch(name[:200]) else None

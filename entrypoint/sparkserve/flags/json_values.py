@@ -73,9 +73,9 @@ def missing_keys(speculation: Mapping[str, Any]) -> Iterator[Problem]:
         yield "has tensor_parallel_size, which vLLM refuses there", "Write draft_tensor_parallel_size."
 
 
-def false_as_text(flag: Flag, value: Mapping[str, Any]) -> Iterator[Problem]:
+def false_as_text(flag: Flag, value: Any) -> Iterator[Problem]:
     """Each `"false"`, `"no"` or `"off"` that a template or a model would take for true."""
-    for key, item in value.items() if flag.name in _FREE_FORM else ():
+    for key, item in value.items() if flag.name in _FREE_FORM and isinstance(value, Mapping) else ():
         if isinstance(item, Mapping):
             yield from false_as_text(flag, item)
         elif isinstance(item, str) and item.lower() in ("false", "no", "off") and not TEXT_KEY.search(key):

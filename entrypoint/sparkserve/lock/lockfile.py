@@ -18,6 +18,7 @@ MAX_REQUIREMENT_CHARACTERS = 1000
 FROZEN_TAG = "1frozen"
 """How the build tag of a repacked wheel starts."""
 
+_MOST_FINDINGS = 1000
 _COMMENT = re.compile(r"(^|\s)#.*")
 _HASH_OPTION = re.compile(r"""(?<!\S)--hash[=\s]\s*["']?([^\s"']*)["']?""")
 _SHA256 = re.compile(r"sha256:([0-9a-fA-F]{64})")
@@ -160,6 +161,10 @@ def parse_lock(path: Path) -> tuple[Lock, list[Finding]]:
             pin, problems = _parse_pin(entry, wheel_names, where)
             findings += problems
             pins += [pin] if pin else []
+        if len(findings) > _MOST_FINDINGS:
+            message = f"{path.name} has too many problems to be read beyond line {number}"
+            findings.append(error("too-many-findings", message, "Check that this is the right file."))
+            break
     if not pins and not has_errors(findings):
         findings.append(error("lock-empty", f"{path} lists no package", "Run `sparkserve lock update`."))
     return Lock(path, tuple(pins), _declared_targets(text, path)), findings

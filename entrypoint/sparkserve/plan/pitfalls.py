@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from sparkserve.plan.container_options import Volume
 from sparkserve.recipes.locations import check_model_folder
 from sparkserve.recipes.mods import Mod, known_mods
 
+_MOST = 10
+"""Findings of one kind for one flag."""
 _DEEPSEEK_V4 = r"deepseek.?v4"
 _MINIMAX_M3 = r"minimax.?m3"
 _BESIDE = re.compile(r"\w[\w./-]*\.(jinja2?|py)")
@@ -113,9 +116,9 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
             message = f"{argument} fails in vLLM {arguments.table.vllm}: {pitfall.reason} ({argument.origin})"
             yield report("fails-on-spark", message, pitfall.fix)
         elif _PLUGIN_FLAGS.get(name) not in arguments.flags:
-            for code, reason, fix in _unknown_names(argument, value, mods, arguments.table):
+            for code, reason, fix in islice(_unknown_names(argument, value, mods, arguments.table), _MOST):
                 yield report(code, f"{argument} {reason} ({argument.origin})", fix)
-        for reason, fix in false_as_text(argument.flag, value) if isinstance(value, Mapping) else ():
+        for reason, fix in islice(false_as_text(argument.flag, value), _MOST):
             yield warning("text-for-switch", f"{argument} {reason} ({argument.origin})", fix)
     for reason, fix in _bad_pairs(arguments):
         yield report("flag-conflict", reason, fix)

@@ -39,7 +39,7 @@ from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.locations import check_names
 from sparkserve.recipes.mods import Mod, check_register, known_mods
 from sparkserve.recipes.settings import RecipeValues, recipe_values
-from sparkserve.recipes.templates import names_in
+from sparkserve.recipes.templates import names_in, require_bounded
 from sparkserve.recipes.warmup import check_modules
 from sparkserve.settings.general import FLAG_SETTINGS, Settings
 from sparkserve.settings.resolve import GENERAL_SETTINGS as GENERAL_SETTINGS
@@ -117,6 +117,7 @@ def _deployment(
     addresses = listed or [LOCAL, *(f"worker{rank}" for rank in range(1, count or recipe.nodes))]
     mods = tuple(known_mods()[name] for name in recipe.mods if name in known_mods())
     values = recipe_values(recipe, adapted.given, resolved.settings, adapted.table)
+    require_bounded([recipe.args, recipe.env], values.context, loaded.document.label)
     variables = render_variables(loaded, values.context, resolved)
     findings = (
         *of_nodes,

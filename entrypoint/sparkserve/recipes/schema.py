@@ -32,9 +32,11 @@ class StepBytes(Part):
 class Weights(Part):
     repo: Text = Field(pattern=r"^[^\s-]", description="A Hugging Face repository, or an absolute path.")
     revision: Text | None = Field(None, description="The commit. Unset, the first download's is kept.")
-    size_gb: float | None = Field(None, gt=0, description="The weights' size in GB (10^9 bytes).")
+    size_gb: float | None = Field(None, gt=0, le=1e6, description="The weights' size in GB (10^9 bytes).")
     exclude: list[Text] = Field([], description="Patterns of files not to download.")
-    on_disk_gb: dict[Text, float] = Field({}, description="By mod: the GB that this mod keeps out of memory.")
+    on_disk_gb: dict[Text, Annotated[float, Field(ge=0, le=1e6)]] = Field(
+        {}, description="By mod: the GB that this mod keeps out of memory."
+    )
     download: bool = Field(True, description="False where the image or vLLM fetches the weights itself.")
     architecture: Text | None = Field(None, description="From config.json. MODEL_PATH must hold the same.")
     heads: int | None = Field(None, ge=1, description="Attention heads, for checks before any download.")

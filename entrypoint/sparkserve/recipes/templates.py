@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jinja2.sandbox import SandboxedEnvironment
 
 MAX_LENGTH = 10_000
+MAX_TEMPLATES = 1_000
 MAX_OUTPUT = 131_072
 """Characters that one template may take from the settings, and may make."""
 _FILTERS = (
@@ -59,6 +60,21 @@ def render(value: Any, context: Mapping[str, Any], where: str) -> Any:
             f"cannot evaluate {clip(value)} ({where}): {problem}",
             f"Did you mean {guess}?" if guess else f"Use expressions over these names: {', '.join(context)}.",
         ) from None
+
+
+def require_bounded(templates: Any, context: Mapping[str, Any], label: str) -> None:
+    """Refuse a recipe whose templates are each within the limits, and together too many or too large."""
+    text = as_text(templates)
+    if text.count("{{") > MAX_TEMPLATES:
+        message = f"{label} has over {MAX_TEMPLATES:,} expressions"
+        raise refuse("bad-template", message, "Write the values out.")
+    sizes = {"range": 5 * _MAX_RANGE} | {name: len(as_text(value)) for name, value in context.items()}
+    words = (
+        word for inside in text.split("{{")[1:] for word in re.findall(r"\w+", inside.rpartition("}}")[0])
+    )
+    if sum(sizes.get(word, 0) for word in words) > 8 * MAX_OUTPUT:
+        message = f"the expressions of {label} would make more than {8 * MAX_OUTPUT:,} characters"
+        raise refuse("bad-template", message, "Put a long text in a file, and name that.")
 
 
 def names_in(value: Any) -> set[str]:

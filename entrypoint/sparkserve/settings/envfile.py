@@ -29,7 +29,7 @@ _JOINED_SETTING = re.compile(
     r"|(?<![A-Z])(?:PORT|RECIPE)|(?<=\s)(?:VLLM|NCCL)_[A-Z0-9_]+)="
 )
 _PLACEHOLDER = re.compile(r"(?i)<.*>|(hf_)?your[-_ ]?(hf|api|huggingface)?[-_ ]?(key|token)([-_ ]?here)?")
-_JOINED_TO_COMMENT = re.compile(r"#.*[a-z0-9.](API_KEY|HF_TOKEN)=")
+_JOINED_TO_COMMENT = re.compile(r"[^#]*#.*[a-z0-9.](API_KEY|HF_TOKEN)=")
 _PASTED_KEY = re.compile(r"(?=\w*[a-z])(?:[A-Za-z0-9]{8,}|(?=\w*\d)\w{8,})|hf_\w{6,}|[A-Z0-9]{20,}")
 
 
@@ -142,7 +142,7 @@ def _slip(entry: Entry, raw: str) -> Finding | None:
         fix = "Close the quote on its line."
     elif joined := (
         _JOINED.search(value)
-        or _JOINED_TO_COMMENT.search(raw)
+        or _JOINED_TO_COMMENT.match(raw)
         or (bare and not holds_flags and not is_secret(name) and _JOINED_SETTING.search(value))
     ):
         return _joined(joined[1], entry.origin)

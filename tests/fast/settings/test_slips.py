@@ -198,12 +198,35 @@ def test_a_posted_result_shows_only_values_known_to_be_harmless():
         ('env: {A: "C:\\0dir"}', "bad-value"),
         (f"env: {{A: {'x' * 200_000}}}", "value-too-large"),
         (f'env: {{A: "{"{{P}}" * 1900}"}}\nsettings: {{P: {"x" * 500_000}}}', "bad-template"),
+        ('args: {config: "a\\0.yaml"}', "unreadable-file"),
+        ("drafter: {repo: a/c, size_gb: .inf}", "bad-recipe"),
+        (f"env: {json.dumps({f'A{n}': '{{ 1 }}' for n in range(2000)})}", "bad-template"),
+        (f"settings: {{P: {'x' * 100_000}}}\nargs: {{middleware: {['{{ P }}'] * 50}}}", "bad-template"),
         (f"args: {json.dumps({f'nope{n}': 1 for n in range(9000)})}", "too-many-arguments"),
     ],
     ids=lambda text: text[:24],
 )
 def test_a_hostile_recipe_gets_one_finding(tmp_path, more, code):
     only(plan(tmp_path, BARE + more), code)
+
+
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [
+        ("command: |\n  A=aaaa\n" + "  A=$A$A$A$A\n" * 40 + "  vllm serve a/b $A", "value-too-large"),
+        (f"include: {'a' * 5000}", "unreadable-file"),
+    ],
+    ids=["doubling", "long-name"],
+)
+def test_so_does_a_foreign_one(tmp_path, more, code):
+    only(plan(tmp_path, "model: a/b\n" + more), code)
+
+
+def test_one_flag_and_a_lock_get_a_limited_number_of_findings(tmp_path):
+    keys = json.dumps({f"nope{n}": 1 for n in range(4000)})
+    assert len(plan(tmp_path, BARE, after=["-sc", keys]).findings) == 10
+    _, findings = read_lock(tmp_path, "x\n" * 100_000)
+    assert findings[-1].message == "lock has too many problems to be read beyond line 501"
 
 
 def test_a_line_and_the_findings_have_limits(tmp_path):

@@ -9,6 +9,8 @@ from sparkserve.base.entries import clip, is_secret
 from sparkserve.base.findings import Finding, Refusal, error, refuse, warning
 from sparkserve.recipes.foreign.shell import ASSIGNMENT, MOD_INSTEAD, Statement, Word, statements
 
+MAX_EXPANDED = 1_000_000
+
 _VLLM = re.compile(
     r"(vllm|python[\d.]* (-u )?-m vllm\.entrypoints\.cli\.main) serve( |$)"
     r"|python[\d.]* (-u )?-m vllm\.entrypoints\.openai\.api_server( |$)"
@@ -47,6 +49,7 @@ class _Reader:
         self.variables, self.where = dict(variables), where
         self.call = Call()
         self.found = False
+        self.expanded = 0
         self.comment: int | None = None
         """The line of the last comment since the call's last word."""
 
@@ -81,6 +84,10 @@ class _Reader:
                 error("needs-shell", message, f"Write its value, or pass -e {name}=VALUE.")
             )
             return f"${name}"
+        self.expanded += len(value)
+        if self.expanded > MAX_EXPANDED:
+            message = f"the command's variables make over {MAX_EXPANDED:,} characters ({self.where(line)})"
+            raise refuse("value-too-large", message, "Put a long text in a file, and name that.")
         return value
 
     def _take(self, statement: Statement) -> list[Finding]:

@@ -1,5 +1,6 @@
 """The keys of a foreign file: which it may have, their types, its `include`, and what we do not run."""
 
+import os
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -135,7 +136,7 @@ def with_includes(document: Document, path: Path, depth: int = 0, folder: Path |
             f"Name a recipe in the same folder, or @SOURCE/NAME. {MAX_INCLUDES} levels is the limit.",
         )
     candidates = [path.parent / f"{name}{suffix}" for suffix in (".yaml", ".yml", "")]
-    source = next(filter(Path.is_file, candidates), candidates[0])
+    source = next(filter(os.path.isfile, candidates), candidates[0])
     try:
         source = find_in_source(*scoped, folder) if scoped else source
     except Refusal as refusal:
