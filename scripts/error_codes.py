@@ -29,6 +29,7 @@ TOPICS = {
     "recipes": "Recipes",
     "recipes/foreign": "Recipes of eugr or sparkrun",
     "settings": "Settings",
+    "watch": "The host",
     "weights": "Weights",
 }
 

@@ -36,6 +36,8 @@ plan_container_tools() {
     for package in debootstrap iproute2 iputils-ping openssh-client; do
         is_installed "$package" || packages+=("$package")
     done
+    # For the tests of the gateway's page.
+    command -v chromium >/dev/null || command -v google-chrome >/dev/null || packages+=(chromium)
     if [ ! -x /usr/sbin/sshd ]; then
         packages+=(openssh-server)
         # The cluster tests start an sshd of their own. With the package's service masked, no port opens.

@@ -74,10 +74,10 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, template, *values):
         print(f"INFO:     127.0.0.1:1 - {template % values}", flush=True)
 
-    def reply(self, status, body):
+    def reply(self, status, body, kind="application/json"):
         data = body.encode() if isinstance(body, str) else json.dumps(body).encode()
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
@@ -97,7 +97,12 @@ class Handler(BaseHTTPRequestHandler):
         elif key and self.headers.get("Authorization") != f"Bearer {key}":
             self.reply(401, {"error": "Unauthorized"})
         else:
-            self.reply(*self.server.answer(path, body))
+            status, answer = self.server.answer(path, body)
+            if status == 200 and body.get("stream"):
+                chunk = {"choices": [{"index": 0, "delta": answer["choices"][0]["message"]}]}
+                self.reply(200, f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", "text/event-stream")
+            else:
+                self.reply(status, answer)
 
 
 class Server(ThreadingHTTPServer):

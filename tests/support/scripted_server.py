@@ -227,21 +227,28 @@ def _error(status, message):
 
 
 @contextmanager
-def scripted_server(**script):
-    server, loop = Server(Script(**script)), asyncio.new_event_loop()
-    runner = web.AppRunner(server.app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+def in_background(app):
+    """Serve an application from a thread of its own, and yield its URL."""
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start())
-    server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
-        yield server
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@contextmanager
+def scripted_server(**script):
+    server = Server(Script(**script))
+    with in_background(server.app()) as server.url:
+        yield server
 
 
 if __name__ == "__main__":

@@ -100,6 +100,14 @@ class Start:
     result: subprocess.CompletedProcess
 
 
+def can_listen(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
+
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -19,7 +19,7 @@ from sparkserve.cli.probing import (
     whole_number,
     write,
 )
-from sparkserve.cli.target import find_target
+from sparkserve.cli.target import find_chat_target
 from sparkserve.probe.bench import Settings, bench
 from sparkserve.probe.compare import compare
 from sparkserve.probe.forum import forum_post
@@ -141,7 +141,7 @@ def execute(args: argparse.Namespace) -> int:
         return show_comparison(compare(load(args.a), load(args.b)), comparison_markdown, as_json=args.json)
     for path in filter(None, (args.save, args.plot)):
         check_writable(path)
-    target = find_target(args)
+    target = find_chat_target(args)
     settings = replace(settings_of(args), note=args.note, beside=args.beside, second_turn=args.second_turn)
     with live_progress() as progress:
         benchmark = bench(target, settings, progress)

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from sparkserve.cli.output import print_findings, print_table, say
+from sparkserve.cli.output import agrees, print_findings, print_table, say
 from sparkserve.host.cluster.discovery import Proposal, propose
 from sparkserve.settings.envedit import EnvFile
 
@@ -43,8 +43,4 @@ def _show(proposal: Proposal) -> None:
 
 
 def _agreed(question: str) -> bool:
-    if not sys.stdin.isatty():
-        return True
-    print(f"{question} [Y/n] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    return bool(answer) and answer.strip().lower() in ("", "y", "yes")
+    return not sys.stdin.isatty() or agrees(question, default=True)

@@ -108,13 +108,18 @@ def _explain(log: BinaryIO) -> list[Finding]:
 
 def _explain_file(log: BinaryIO, name: str) -> list[Finding]:
     fix = "Unpack it, or save it as UTF-8. `iconv -c -f UTF-8 -t UTF-8 FILE` drops a few stray bytes."
-    not_text = refuse("log-not-text", f"{'the input' if name == '-' else name} is not UTF-8 text", fix)
+    label = "the input" if name == "-" else name
+    not_text = refuse("log-not-text", f"{label} is not UTF-8 text", fix)
     with io.TextIOWrapper(log, encoding="utf-8-sig") as file:
         lines = bounded_lines(file)
         try:
             # Further on, a power cut can leave zeros in a good log.
             if "\0" in (first := next(lines, "")):
                 raise not_text
+            if not first:
+                raise refuse(
+                    "no-log", f"{label} is empty", "Save both streams: `docker logs NAME > FILE 2>&1`."
+                )
             return explain(chain([first], lines))
         except UnicodeDecodeError:
             raise not_text from None

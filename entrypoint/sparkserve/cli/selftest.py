@@ -1,12 +1,11 @@
 """`sparkserve selftest`, and the offer of it that `run` makes before a first download."""
 
 import argparse
-import sys
 from dataclasses import replace
 
 from sparkserve.base.findings import refuse
 from sparkserve.cli.options import add_settings_options, request_from
-from sparkserve.cli.output import print_findings, print_json, say
+from sparkserve.cli.output import agrees, is_interactive, print_findings, print_json, say
 from sparkserve.host.selftest import is_worth_offering, run_selftest
 from sparkserve.plan.launch import Launch
 from sparkserve.plan.planner import make_plan
@@ -41,11 +40,10 @@ def offer(request: Request, launch: Launch, *, native: bool, may_ask: bool) -> N
     if not is_worth_offering(launch):
         return
     pitch = "A self-test shows whether this machine can serve the model, before its weights are downloaded"
-    if not (may_ask and sys.stdin.isatty() and sys.stderr.isatty()):
+    if not (may_ask and is_interactive()):
         say(f"{pitch}: sparkserve selftest {launch.name}")
         return
-    print(f"{pitch}. Run it now? [Y/n] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("", "y", "yes"):
+    if not agrees(f"{pitch}. Run it now?", default=True):
         return
     result = _test(request, native)
     say(selftest_markdown(result))

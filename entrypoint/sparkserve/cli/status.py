@@ -6,14 +6,18 @@ from typing import Any
 
 from sparkserve.base.findings import Finding, Refusal, refuse, warning
 from sparkserve.cli.output import print_findings, print_json, print_table, say
+from sparkserve.gateway.record import running_gateway
 from sparkserve.host import claim, native_processes
 from sparkserve.host.cluster.members import ClusterRecord
 from sparkserve.host.cluster.ranks import Rank, cluster_of, first_failure, look_at
 from sparkserve.host.cluster.ssh import on_all
 from sparkserve.host.history import running_launch
 from sparkserve.host.servers import Server, find_server, list_servers, look_up
+from sparkserve.plan.launch import local_url
 from sparkserve.protocol.state import describe
 from sparkserve.recipes.catalogue import recipe_name
+from sparkserve.watch.meter import Activity, Meter
+from sparkserve.watch.text import activity_lines
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class _Entry:
     """A launcher is at work, and no supervisor runs yet."""
     orphans: str = ""
     """The ids of native processes that no supervisor is known for."""
+    activity: Activity | None = None
 
     @property
     def summary(self) -> str:
@@ -49,7 +54,9 @@ class _Entry:
             strays.append(
                 warning("stray-process", message, f"`sparkserve stop {self.server.name}` ends them.")
             )
-        return [*self.server.findings, *unasked, *strays]
+        known = [*self.server.findings, *unasked, *strays]
+        unmeasured = self.activity.findings if self.activity else ()
+        return known + [found for found in unmeasured if found.code not in {each.code for each in known}]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +70,7 @@ def execute(args: argparse.Namespace) -> int:
         print(_key_of(find_server(args.recipe)))
         return 0
     entries = _entries(args.recipe)
-    shown = on_all(_with_ranks, entries)
+    shown = _with_activity(on_all(_with_ranks, entries))
     if args.json:
         print_json([_as_json(entry) for entry in shown])
     elif not shown:
@@ -71,12 +78,29 @@ def execute(args: argparse.Namespace) -> int:
     else:
         print_table(("Recipe", "Mode", "URL", "State"), [row for entry in shown for row in _rows(entry)])
         for entry in shown:
+            if entry.activity:
+                print(f"\n{entry.server.name}", *activity_lines(entry.activity), sep="\n", flush=True)
+        for entry in shown:
             prefix = f"{entry.server.name}: " if len(shown) > 1 else ""
             print_findings(
                 replace(found, message=prefix + found.message)
                 for found in (*entry.problems, *_findings(entry))
             )
+    if not args.json and (gateway := running_gateway()):
+        names, url = (
+            ", ".join(model.name for model in gateway.models),
+            local_url(gateway.address, gateway.port),
+        )
+        say(f"\nThe gateway serves {names} at {url}/v1")
     return 0
+
+
+def _with_activity(entries: list[_Entry]) -> list[_Entry]:
+    """Measure the servers that run."""
+    measured = {
+        each.server.name: each for each in Meter().look([e.server for e in entries if e.server.running])
+    }
+    return [replace(entry, activity=measured.get(entry.server.name)) for entry in entries]
 
 
 def _key_of(server: Server) -> str:
@@ -151,6 +175,7 @@ def _as_json(entry: _Entry) -> dict[str, Any]:
         "mode": server.mode,
         "url": f"{server.record.url}/v1" if server.record else None,
         "state": server.state.as_json() if server.state else None,
+        **(entry.activity or Activity(server, None, (), ())).as_json(),
         "findings": [finding.as_json() for finding in entry.problems],
     }
     if not entry.cluster:

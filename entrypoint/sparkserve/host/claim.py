@@ -3,7 +3,6 @@
 Both are lock files in the recipe's state folder, so neither outlives its process.
 """
 
-import fcntl
 import os
 import signal
 import threading
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from sparkserve.base.files import exclusive, holding
+from sparkserve.base.files import exclusive, holding, is_held
 from sparkserve.base.findings import Refusal, refuse
 from sparkserve.base.paths import state_root
 
@@ -30,12 +29,12 @@ class Cancelled(KeyboardInterrupt):
 
 def is_starting(name: str) -> bool:
     """Tell whether a launcher is at work on this recipe."""
-    return _is_held(state_root() / name / START_LOCK)
+    return is_held(state_root() / name / START_LOCK)
 
 
 def starting_recipes() -> list[str]:
     """List the recipes that a launcher is at work on."""
-    return [lock.parent.name for lock in sorted(state_root().glob(f"*/{START_LOCK}")) if _is_held(lock)]
+    return [lock.parent.name for lock in sorted(state_root().glob(f"*/{START_LOCK}")) if is_held(lock)]
 
 
 @contextmanager
@@ -45,7 +44,7 @@ def starting(name: str) -> Iterator[Callable[[], None]]:
     The main thread is interrupted wherever it is. Any other must call the yielded function between its steps.
     """
     folder = state_root() / name
-    while _is_held(folder / STOP_LOCK):  # a stop that came first is not meant for this start
+    while is_held(folder / STOP_LOCK):  # a stop that came first is not meant for this start
         time.sleep(_POLL)
     try:
         with (
@@ -95,7 +94,7 @@ def _watching(stop_lock: Path) -> Iterator[Callable[[], None]]:
 
     def watch(thread: int) -> None:
         while not over.wait(_POLL):
-            if _is_held(stop_lock):
+            if is_held(stop_lock):
                 asked.set()
                 if interruptible:
                     signal.pthread_kill(thread, signal.SIGUSR1)
@@ -118,14 +117,3 @@ def _interrupt_children(*, but: list[psutil.Process]) -> None:
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             if child not in but and os.getpgid(child.pid) == os.getpgrp():
                 child.send_signal(signal.SIGINT)
-
-
-def _is_held(path: Path) -> bool:
-    try:
-        with path.open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        return False
-    return False

@@ -74,9 +74,16 @@ def history_file(name: str) -> Path:
 
 def read_history(name: str) -> History:
     """Read a recipe's history. An attempt that answers by now counts as good: its launcher may have died."""
-    path = history_file(name)
+    history = _read(history_file(name))
+    state, attempt = servers.look_up(name).state, history.attempt
+    if attempt and state and state.healthy and state.launch_id == attempt.launch_id:
+        return _promoted(history, attempt)
+    return history
+
+
+def _read(path: Path) -> History:
     try:
-        history = History.model_validate(json.loads(path.read_bytes()))
+        return History.model_validate(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return History()
     except (ValueError, RecursionError) as problem:
@@ -84,10 +91,12 @@ def read_history(name: str) -> History:
         why = problem.errors()[0]["msg"] if isinstance(problem, ValidationError) else "it is not JSON"
         message = f"{path} is damaged or from another version, so the earlier launches are unknown: {why}"
         raise refuse("state-corrupt", message, "Start the recipe again, which writes a new one.") from None
-    state, attempt = servers.look_up(name).state, history.attempt
-    if attempt and state and state.healthy and state.launch_id == attempt.launch_id:
-        return _promoted(history, attempt)
-    return history
+
+
+def stored_launches(path: Path) -> list[StoredLaunch]:
+    """Return every launch in a history file, which may be another state folder's."""
+    history = _read(path)
+    return [*history.good, *filter(None, [history.attempt])]
 
 
 def note_attempt(history: History, attempt: StoredLaunch) -> None:

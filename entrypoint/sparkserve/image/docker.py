@@ -159,6 +159,20 @@ def list_tags(repository: str, label: str) -> list[str]:
     return [tag for tag in tags if tag.rpartition(":")[0] == repository]
 
 
+def list_images(repository: str) -> list[dict[str, Any]]:
+    """Return the details of each image that has a tag in a repository."""
+
+    def ask(client: "APIClient") -> list[dict[str, Any]]:
+        return [client.inspect_image(each) for each in dict.fromkeys(client.images(repository, quiet=True))]
+
+    return _ask("image ls", repository, ask)
+
+
+def images_in_containers() -> set[str]:
+    """Return the IDs of the images that any container has, running or not."""
+    return {each["ImageID"] for each in _ask("ps", "--all", lambda client: client.containers(all=True))}
+
+
 def _ask(command: str, subject: str, question: "Callable[[APIClient], _Answer]") -> _Answer:
     """Put a question to the engine through the SDK. `command` is the `docker` command that asks the same."""
     from docker.errors import DockerException  # a dry run does not pay for these imports

@@ -43,7 +43,7 @@ def settle_address(
         usual = "127.0.0.1" if host == "localhost" else host
         ports = tuple(replace(each, address=each.address or usual) for each in ports)
         if served := [each for each in ports if each.inner == listen[1]]:
-            widest = min(served, key=lambda each: _is_local(str(each.address)))
+            widest = min(served, key=lambda each: is_local(str(each.address)))
             origin = origin if widest.address == usual else "-p"
             host, port = str(widest.address), widest.outer
         else:
@@ -51,13 +51,14 @@ def settle_address(
             findings.append(error("bad-publish", message, f"Pass -p {ports[0].outer}:{listen[1]}"))
         arguments = arguments.copy()
         arguments.flags["--host"] = replace(arguments.flags["--host"], values=(ALL_ADDRESSES,))
-    if not _is_local(host) and not has_key:
+    if not is_local(host) and not has_key:
         message = f"the server listens on {host} ({origin}) with no key, so anyone who reaches it can use it"
         findings.append(warning("open-port", message, "Set API_KEY, or BIND_ADDRESS=127.0.0.1."))
     return Access(host, port, listen, ports, findings), arguments
 
 
-def _is_local(host: str) -> bool:
+def is_local(host: str) -> bool:
+    """Tell whether only this machine can reach a server that listens there."""
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from sparkserve.base.entries import redact, secrets_of, shown
@@ -54,8 +55,7 @@ class Launch:
     @property
     def url(self) -> str:
         """Where the head answers on its own machine."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return local_url(self.host, self.port)
 
     @property
     def api_key(self) -> str | None:
@@ -85,6 +85,19 @@ class Plan:
             "nodes": [node.as_json() for node in self.launch.nodes] if self.launch else [],
             "findings": [finding.as_json() for finding in self.findings],
         }
+
+
+def local_url(address: str, port: int) -> str:
+    """Where a server that listens on `address` is reached from its own machine."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def flag_values(argv: Sequence[str], name: str) -> tuple[str, ...]:
+    """All the values of a flag in a planned command."""
+    if name not in argv:
+        return (value,) if (value := flag_value(argv, name)) else ()
+    return tuple(takewhile(lambda word: not word.startswith("--"), argv[argv.index(name) + 1 :]))
 
 
 def flag_value(argv: Sequence[str], name: str) -> str | None:

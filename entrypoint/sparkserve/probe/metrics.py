@@ -1,10 +1,12 @@
 """The server's own counters, read before and after a batch of requests."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from sparkserve.probe.client import Client
 
@@ -45,17 +47,21 @@ class Counters:
         )
 
 
-def parse_counters(page: str) -> Counters:
-    """Read the counters, summed over labels so that every engine behind the address counts."""
-    wanted = "\n".join(line for line in page.splitlines() if line.startswith(tuple(_COUNTERS)))
-    totals: dict[str, float] = {}
+def samples_of(page: str, names: Collection[str]) -> list[Sample]:
+    """Return the finite samples of these metrics. A page that cannot be parsed has none."""
+    wanted = "\n".join(line for line in page.splitlines() if line.startswith(tuple(names)))
     try:
         samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
     except (ValueError, IndexError):
-        return Counters()
-    for sample in samples:
-        if (name := _COUNTERS.get(sample.name)) and math.isfinite(sample.value):
-            totals[name] = totals.get(name, 0.0) + sample.value
+        return []
+    return [sample for sample in samples if sample.name in names and math.isfinite(sample.value)]
+
+
+def parse_counters(page: str) -> Counters:
+    """Read the counters, summed over labels so that every engine behind the address counts."""
+    totals: dict[str, float] = defaultdict(float)
+    for sample in samples_of(page, _COUNTERS):
+        totals[_COUNTERS[sample.name]] += sample.value
     return Counters(**totals)
 
 

@@ -36,6 +36,8 @@ class RepoCache:
         self.repo = repo
         self.folder = hub_cache / f"models--{repo.replace('/', '--')}"
         self.records = self.folder / "sparkserve"
+        self.downloads = self.records / "downloaded"
+        """Holds an empty file for each blob that sparkserve fetched."""
         # For a cache that we may read but not write, as a root container leaves it.
         key = hashlib.sha256(os.fsencode(self.folder)).hexdigest()[:16]
         self._spare_records = cache_root() / "weights" / key
@@ -48,6 +50,11 @@ class RepoCache:
 
     def partial(self, entry: FileEntry) -> Path:
         return self.records / "partial" / str(entry.digest)
+
+    def note_download(self, entry: FileEntry) -> None:
+        """Record that sparkserve fetched this blob, and so may remove it."""
+        self.downloads.mkdir(exist_ok=True)
+        (self.downloads / str(entry.digest)).touch()
 
     def known_commit(self, revision: str | None) -> str | None:
         """The commit that the revision is pinned or held to, or else the one that another tool fetched."""

@@ -82,6 +82,8 @@ def _download(cache: RepoCache, hub: Hub, commit: str, entry: FileEntry, advance
     for _ in range(2):
         hub.download(commit, entry, partial, advance)
         if _is_good(entry, partial):
+            if not blob.exists():  # a repaired file stays its first fetcher's
+                cache.note_download(entry)
             partial.replace(blob)
             return True
         partial.unlink()

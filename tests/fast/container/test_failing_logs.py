@@ -249,6 +249,12 @@ def test_a_file_that_is_not_utf8_text_is_refused(saved, tmp_path, capsys):
     assert "is not UTF-8 text [log-not-text]" in capsys.readouterr().err
 
 
+def test_an_empty_file_is_not_called_healthy(tmp_path, capsys):
+    (log := tmp_path / "vllm.log").touch()
+    assert main(["logs", "--explain", str(log)]) == 1
+    assert "is empty [no-log]" in capsys.readouterr().err
+
+
 def test_only_the_start_of_a_long_line_is_kept():
     log = io.StringIO("x" * 3_000_000 + "\nKeyError: 1\n" + "y" * 3_000_000)
     assert list(bounded_lines(log)) == ["x" * MAX_LINE, "KeyError: 1\n", "y" * MAX_LINE]

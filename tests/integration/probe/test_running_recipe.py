@@ -40,7 +40,7 @@ def start(tmp_path, monkeypatch):
             url=server.url,
             nodes=(),
             argv=("vllm", "serve", f"{Path.home()}/model", "--max-num-seqs", "4"),
-            env={"CUTE_DSL_ARCH": "sm_121a"},
+            env={"CUTE_DSL_ARCH": "sm_121a", "MY_NOTE": "a-private-note"},
             recipe=Recipe(format=1, model={"repo": "org/model"}, capabilities=["chat", "tools"]),
             fingerprint="f00d",
             versions={"vllm": "0.35.0"},
@@ -60,6 +60,7 @@ def run(capsys):
         printed = capsys.readouterr()
         assert KEY not in printed.out + printed.err
         assert "hash-over-secrets" not in printed.out
+        assert "a-private-note" not in printed.out
         return status, json.loads(printed.out)
 
     return run

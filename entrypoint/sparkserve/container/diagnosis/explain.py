@@ -224,7 +224,7 @@ class Diagnoser:
     def _described(self, sighting: _Sighting) -> Cause:
         first, last = sighting.chain[0], sighting.chain[-1]
         if first is last or first.says_nothing:
-            text = last.text
+            text = f"{last.text} (in {last.place})" if last.says_nothing and last.place else last.text
         elif last.link == "handled":
             text = f"{last.text} (raised while handling {first.text})"
         else:

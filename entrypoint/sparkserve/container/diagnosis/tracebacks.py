@@ -17,6 +17,7 @@ _BEHIND_A_LABEL = re.compile(
 )
 _NO_LABEL = re.compile(r"(?i)\b(?:raise|except|warn\w*|info|debug|ignor\w+|retry\w*|skip\w*)\b|warning: ")
 _AFTER_FRAMES = re.compile(r"(?:\w+\.)+[A-Z]\w*(?::|$)|(?:[A-Z][a-z]+){2,}(?::|$)|" + _CLASS)
+_FRAME = re.compile(r' +File "([^"]+)", line (\d+)')
 _GROUP_MARGIN = re.compile(r"^ +[|+] ")
 _BOILERPLATE = re.compile(
     r"For further information visit|CUDA kernel errors might|For debugging consider|Compile with `TORCH_USE"
@@ -39,6 +40,8 @@ class Raised:
     """Whether the process's last exception caused this one, or was being handled."""
     in_compiled_graph: bool = False
     further: list[str] = field(default_factory=list)
+    place: str = ""
+    """The last frame's file, line and source."""
 
     @property
     def text(self) -> str:
@@ -59,6 +62,7 @@ class Tracebacks:
         self._link: Literal["", "caused", "handled"] = ""
         self._frames_left = self._further_left = 0
         self._ignored = self._in_compiled_graph = False
+        self._place = ""
 
     @property
     def in_frames(self) -> bool:
@@ -97,6 +101,10 @@ class Tracebacks:
             self._in_compiled_graph |= bool(_COMPILED_GRAPH.search(text))
             if _AFTER_FRAMES.match(text):
                 return self._begin(text)
+            if frame := _FRAME.match(text):
+                self._place = f"{frame[1].rpartition('/')[2]}, line {frame[2]}"
+            elif text.startswith("    ") and self._place and ": " not in self._place:
+                self._place += f": {text.strip()[:200]}"
             if text.startswith(" "):
                 return None
         elif self._further_left and not _ANOTHER_RECORD.match(text):
@@ -115,7 +123,8 @@ class Tracebacks:
         return None
 
     def _begin(self, headline: str) -> Raised | None:
-        raised = Raised(headline, self._link, self._in_compiled_graph)
+        raised = Raised(headline, self._link, self._in_compiled_graph, place=self._place)
+        self._place = ""
         ignored = self._ignored or headline.startswith(("KeyboardInterrupt", "SystemExit"))
         self._link, self._frames_left, self._ignored, self._in_compiled_graph = "", 0, False, False
         if ignored:

@@ -27,8 +27,8 @@ def available_mib() -> int:
         raise OSError(f"/proc/meminfo has no MemAvailable; {fix}") from None
 
 
-def _meminfo() -> dict[str, int]:
-    lines = [line.split() for line in Path(_MEMINFO).read_text().splitlines()]
+def _meminfo(text: str | None = None) -> dict[str, int]:
+    lines = [line.split() for line in (Path(_MEMINFO).read_text() if text is None else text).splitlines()]
     return {words[0].removesuffix(":"): int(words[1]) << 10 for words in lines}
 
 
@@ -37,9 +37,12 @@ def describe_memory() -> str:
     return ", ".join(f"{name} {format_size(sizes[name])}" for name in ("MemFree", "MemAvailable", "Cached"))
 
 
-def host_memory() -> tuple[int, int]:
-    """The bytes that a GPU can still take of the host's memory, and the total."""
-    sizes = _meminfo()
+def host_memory(meminfo: str | None = None) -> tuple[int, int]:
+    """The bytes that a GPU can still take of the host's memory, and the total.
+
+    `meminfo` is another machine's /proc/meminfo.
+    """
+    sizes = _meminfo(meminfo)
     # A fault of some kernels counts pages as free CMA that the driver cannot have.
     stranded = sizes["CmaFree"] if sizes.get("CmaFree", 0) > sizes.get("CmaTotal", 0) else 0
     return max(sizes["MemAvailable"] - stranded, 0), sizes["MemTotal"]
