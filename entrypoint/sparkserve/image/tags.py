@@ -1,4 +1,4 @@
-"""Which image runs. The state is three Docker tags beside the fingerprinted ones. No image is removed.
+"""Which image runs. The state is three Docker tags beside the fingerprinted ones.
 
 `latest` is the last one used, `previous` is the way back, and `chosen` holds an image in place.
 """
