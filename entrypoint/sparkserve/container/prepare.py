@@ -8,11 +8,11 @@ from sparkserve.base.console import Notify
 from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.container.precompile import precompile
 from sparkserve.container.warmup import warm_up
-from sparkserve.plan.launch import flag_value, with_flag
+from sparkserve.plan.launch import flag_value, json_flag, with_flag
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import EUGRS_HF_HOME
 from sparkserve.protocol.spec import NodeSpec
-from sparkserve.weights.as_launched import check_as_launched, json_flag
+from sparkserve.weights.as_launched import check_as_launched
 from sparkserve.weights.ensure import cached_snapshot, ensure_weights
 from sparkserve.weights.needs import memory_budget as memory_budget
 from sparkserve.weights.needs import weights_of as weights_of

@@ -13,11 +13,11 @@ from sparkserve.models.fit import splits
 from sparkserve.models.kv_cache import Cache, UnknownLayout, cache_of
 from sparkserve.models.table import model_table
 from sparkserve.plan.adapt import shipped_recipes
-from sparkserve.plan.launch import Launch, Plan, flag_value
+from sparkserve.plan.launch import Launch, Plan, flag_value, json_flag
 from sparkserve.plan.sizes import HIGHEST_SAFE_SHARE, SHARE
 from sparkserve.recipes.mods import CPU_MOD
 from sparkserve.recipes.schema import Weights
-from sparkserve.weights.as_launched import json_flag, known_quantizations
+from sparkserve.weights.as_launched import known_quantizations
 from sparkserve.weights.quantization import check_quantization
 from sparkserve.weights.source import is_on
 

@@ -6,9 +6,8 @@ from sparkserve.models import footprint
 from sparkserve.models.config import ModelConfig
 from sparkserve.models.description import Description
 from sparkserve.models.kv_cache import BATCHED_TOKENS, Cache, UnknownLayout, cache_of
-from sparkserve.plan.launch import Launch, flag_value
+from sparkserve.plan.launch import Launch, flag_value, json_flag
 from sparkserve.plan.sizes import HIGHEST_SAFE_SHARE, SHARE
-from sparkserve.weights.as_launched import json_flag
 
 LARGEST_SHARE = 0.85
 """The most memory that a model without a recipe is given unasked."""

@@ -8,10 +8,9 @@ from sparkserve.flags.values import size
 from sparkserve.models.config import ModelConfig
 from sparkserve.models.description import Description, describe, of_folder
 from sparkserve.models.kv_cache import BATCHED_TOKENS
-from sparkserve.plan.launch import Launch, flag_value
-from sparkserve.plan.sizes import GIB, SHARE, SPARK_MEMORY_GIB
+from sparkserve.plan.launch import Launch, flag_value, json_flag
+from sparkserve.plan.sizes import ENGRAM, GIB, SHARE, SPARK_MEMORY_GIB, on_disk_bytes
 from sparkserve.recipes.schema import Recipe, Weights
-from sparkserve.weights.as_launched import json_flag
 from sparkserve.weights.ensure import cached_snapshot
 from sparkserve.weights.files import is_weight
 from sparkserve.weights.headers import CheckpointError, read_tensors
@@ -151,7 +150,7 @@ def _bytes_of(
 
 def node_weights(recipe: Recipe, argv: Sequence[str], nodes: int, env: Mapping[str, str]) -> int | None:
     """The bytes of weights that a node keeps in memory, or None where nothing tells yet."""
-    if recipe.needs_container and (nodes > 1 or "--engram-config" in argv):
+    if recipe.needs_container and (nodes > 1 or ENGRAM in argv):
         return None  # a patched vLLM may keep Engram tables on disk in its own way
     speculation = json_flag(argv, "--speculative-config")
     drafter = str(speculation.get("model") or flag_value(argv, "--spec-model") or "")
@@ -160,7 +159,7 @@ def node_weights(recipe: Recipe, argv: Sequence[str], nodes: int, env: Mapping[s
     inside = bool(method) and not separate and not method.startswith(("ngram", "suffix"))
     if (total := _bytes_of(recipe, argv, env, argv[2], with_drafter=inside)) is None:
         return None
-    on_disk = round(sum(gb for mod, gb in recipe.model.on_disk_gb.items() if mod in recipe.mods) * 1e9)
+    on_disk = on_disk_bytes(recipe, json_flag(argv, ENGRAM))
     if on_disk < total:  # otherwise MODEL_PATH holds another model than the one that the figure is of
         total -= on_disk
     if separate and (extra := _bytes_of(recipe, argv, env, drafter, with_drafter=True)):

@@ -1,5 +1,6 @@
 """The launch plan: exactly what runs on each node."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -108,6 +109,12 @@ def flag_value(argv: Sequence[str], name: str) -> str | None:
         if word.startswith(f"{name}="):
             return word.partition("=")[2]
     return None
+
+
+def json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
+    """Read a flag whose value is a JSON object. It is empty if the command lacks it."""
+    text = flag_value(argv, name) or ""
+    return dict(json.loads(text)) if text.lstrip().startswith("{") else {}
 
 
 def with_flag(argv: Sequence[str], name: str, value: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from sparkserve.base.findings import Finding, error, warning
 from sparkserve.plan.arguments import Arguments
@@ -16,6 +16,8 @@ DEFAULT_SHARE = 0.7  # for a recipe that names none; vLLM's own default is all o
 
 SHARE = "--gpu-memory-utilization"
 SHARE_IN_GB = "--gpu-memory-utilization-gb"  # added by one of eugr's mods, in place of the share
+ENGRAM = "--engram-config"
+_DISK_OFFLOAD = "disk_offload"
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _PARALLEL = (*_SPLITS_WEIGHTS, "--data-parallel-size", "--prefill-context-parallel-size")
 _POSITIVE = (*_PARALLEL, "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens", "--block-size")
@@ -26,13 +28,25 @@ def ranks(arguments: Arguments, flags: tuple[str, ...] = _PARALLEL) -> int:
     return math.prod(max(arguments.value(name) or 1, 1) for name in flags)
 
 
-def resident_gib(recipe: Recipe) -> float | None:
+def _savers(recipe: Recipe, engram_config: object) -> list[str]:
+    """The keys of `on_disk_gb` that are in force: the recipe's mods, and vLLM's own disk reader."""
+    offloads = isinstance(engram_config, Mapping) and engram_config.get(_DISK_OFFLOAD)
+    return [*recipe.mods, *([_DISK_OFFLOAD] if offloads else [])]
+
+
+def on_disk_bytes(recipe: Recipe, engram_config: object) -> int:
+    """The weights that are never loaded. `engram_config` is the value of --engram-config."""
+    return round(
+        sum(recipe.model.on_disk_gb.get(key, 0) for key in set(_savers(recipe, engram_config))) * 1e9
+    )
+
+
+def resident_gib(recipe: Recipe, engram_config: object = None) -> float | None:
     """The weights that stay in memory, over all nodes."""
     if recipe.model.size_gb is None:
         return None
-    on_disk = sum(gb for mod, gb in recipe.model.on_disk_gb.items() if mod in recipe.mods)
     drafter = recipe.drafter.size_gb or 0 if recipe.drafter else 0
-    return (recipe.model.size_gb - on_disk + drafter) * 1e9 / GIB
+    return ((recipe.model.size_gb + drafter) * 1e9 - on_disk_bytes(recipe, engram_config)) / GIB
 
 
 def written_share(loaded: LoadedRecipe) -> float | None:
@@ -116,8 +130,8 @@ def check_nodes(arguments: Arguments, available: int, *, named_now: bool) -> Ite
 
 
 def check_fit(arguments: Arguments) -> Iterator[Finding]:
-    recipe = arguments.loaded.recipe
-    total, share = resident_gib(recipe), arguments.value(SHARE)
+    recipe, engram_config = arguments.loaded.recipe, arguments.value(ENGRAM)
+    total, share = resident_gib(recipe, engram_config), arguments.value(SHARE)
     if total is None or share is None or not 0 < share <= 1:
         return
     split = ranks(arguments, _SPLITS_WEIGHTS)
@@ -125,9 +139,10 @@ def check_fit(arguments: Arguments) -> Iterator[Finding]:
     if each < budget:
         return
     enough = math.ceil((each + 4) / SPARK_MEMORY_GIB * 100) / 100
-    if helpful := [mod for mod in recipe.model.on_disk_gb if mod not in recipe.mods]:
+    if helpful := [key for key in recipe.model.on_disk_gb if key not in _savers(recipe, engram_config)]:
         saved = recipe.model.on_disk_gb[helpful[0]] * 1e9 / GIB
-        fix = f"Add {helpful[0]} to the recipe's `mods`: it keeps {saved:.1f} GiB on disk."
+        where = f"{ENGRAM}, as true" if helpful[0] == _DISK_OFFLOAD else "the recipe's `mods`"
+        fix = f"Add {helpful[0]} to {where}: it keeps {saved:.1f} GiB on disk."
     elif enough <= HIGHEST_SAFE_SHARE:
         fix = f"Write GPU_MEMORY_UTILIZATION={enough:g} or more, which leaves 4 GiB for the KV cache."
     else:

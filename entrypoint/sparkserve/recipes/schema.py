@@ -35,7 +35,7 @@ class Weights(Part):
     size_gb: float | None = Field(None, gt=0, le=1e6, description="The weights' size in GB (10^9 bytes).")
     exclude: list[Text] = Field([], description="Patterns of files not to download.")
     on_disk_gb: dict[Text, Annotated[float, Field(ge=0, le=1e6)]] = Field(
-        {}, description="By mod: the GB that this mod keeps out of memory."
+        {}, description="The GB kept out of memory by each mod, or by `disk_offload` in --engram-config."
     )
     download: bool = Field(True, description="False where the image or vLLM fetches the weights itself.")
     architecture: Text | None = Field(None, description="From config.json. MODEL_PATH must hold the same.")

@@ -1,12 +1,11 @@
 """Check a checkpoint against the command that is to load it. The launcher and the container both do."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from sparkserve.base.findings import Finding
 from sparkserve.flags.table import locked_table
-from sparkserve.plan.launch import flag_value
+from sparkserve.plan.launch import flag_value, json_flag
 from sparkserve.plan.pitfalls import provided
 from sparkserve.recipes.mods import known_mods
 from sparkserve.recipes.schema import Recipe
@@ -31,9 +30,3 @@ def known_quantizations(recipe: Recipe) -> list[str] | None:
     flag = locked_table().spellings["--quantization"]
     mods = [known_mods()[name] for name in recipe.mods]
     return None if recipe.needs_container else [*flag.names, *provided(mods, flag.name)]
-
-
-def json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
-    """Read a flag whose value is a JSON object. It is empty if the command lacks it."""
-    text = flag_value(argv, name) or ""
-    return dict(json.loads(text)) if text.lstrip().startswith("{") else {}

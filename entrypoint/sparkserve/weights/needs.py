@@ -3,7 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from sparkserve.plan.launch import flag_value
+from sparkserve.plan.launch import flag_value, json_flag
+from sparkserve.plan.sizes import ENGRAM, on_disk_bytes
 from sparkserve.recipes import schema
 from sparkserve.weights.source import Weights
 
@@ -25,12 +26,11 @@ def weights_of(recipe: schema.Recipe, argv: Sequence[str] = ()) -> list[Weights]
 
 
 def memory_budget(recipe: schema.Recipe, argv: Sequence[str], nodes: int) -> int | None:
-    """The bytes of checkpoint that the nodes can take: their memory share, plus what mods leave on disk."""
+    """The bytes of checkpoint that the nodes can take: their memory share, plus what stays on disk."""
     share = flag_value(argv, "--gpu-memory-utilization")
     # A patched vLLM may keep Engram tables on disk in its own way.
-    unknown = recipe.needs_container and (nodes > 1 or "--engram-config" in argv)
+    unknown = recipe.needs_container and (nodes > 1 or ENGRAM in argv)
     if recipe.device == "cpu" or share is None or unknown:
         return None
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    on_disk = sum(gb for mod, gb in recipe.model.on_disk_gb.items() if mod in recipe.mods)
-    return round(float(share) * memory * nodes + on_disk * 1e9)
+    return round(float(share) * memory * nodes) + on_disk_bytes(recipe, json_flag(argv, ENGRAM))

@@ -74,3 +74,10 @@ def test_weights_that_a_mod_keeps_on_disk_do_not_count(tmp_path):
     text = "format: 1\nmodel: {repo: a/b, size_gb: 150, on_disk_gb: {cpu-engine: 100}}\n"
     assert "Add cpu-engine" in only(plan(tmp_path, text), "weights-do-not-fit")
     assert plan(tmp_path, text + "mods: [cpu-engine]\n").ok
+
+
+def test_nor_does_a_table_that_vllm_reads_from_disk(tmp_path):
+    text = "format: 1\nmodel: {repo: a/b, size_gb: 150, on_disk_gb: {disk_offload: 100}}\n"
+    assert "Add disk_offload to --engram-config" in only(plan(tmp_path, text), "weights-do-not-fit")
+    assert plan(tmp_path, text + "args: {engram-config: {disk_offload: true}}\n").ok
+    assert not plan(tmp_path, text + "args: {engram-config: {disk_offload: false}}\n").ok
