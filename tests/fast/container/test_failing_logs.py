@@ -70,7 +70,7 @@ def test_an_unknown_error_and_our_own_verdict_are_found_behind_a_prefix(prefix):
     assert explain([prefix.format(n=0) + "[sparkserve] error: it hung [hang]"])[0].code == "hang"
 
 
-@pytest.mark.parametrize("prefix", PREFIXES[:5])
+@pytest.mark.parametrize("prefix", [*PREFIXES, "    "])
 def test_a_lone_error_is_found_behind_a_label(prefix):
     assert explain([prefix.format(n=0) + "KeyError: 'a'"])[0].message == "the first error was KeyError: 'a'"
 
@@ -126,6 +126,17 @@ HANDLED = ["", "During handling of the above exception, another exception occurr
                 "  | ExceptionGroup: 1 error",
                 "    | KeyError: 1",
             ],
+        ),
+        (
+            "exception",
+            '... ValueError("no such type")',
+            raised("triton.CompilationError: at 30:4:", *["    x = y"] * 30, 'ValueError("no such type")'),
+        ),
+        ("library-mismatch", "named vllm", ["/usr/bin/python3: No module named vllm"]),
+        (
+            "exception",
+            "KeyError: 1",
+            [json.dumps({"message": "x", "exc_info": "\n".join(raised("KeyError: 1", by=""))})],
         ),
         ("exception", "was StopIteration", raised("StopIteration")),
         (

@@ -10,17 +10,17 @@ from sparkserve.container.diagnosis.lines import MAX_PROCESSES, Line
 STARTED = "Application startup complete"
 BANNERS = ("non-default args: ", "vLLM API server version ")
 """The API server's first words."""
-MILESTONES = (
-    *("Initializing a V1 LLM engine", "Starting to load model", "Model loading took", "KV cache size: "),
-    "Graph capturing finished",
-)
+_ENGINE_BEGINS, _LOADING = "Initializing a V1 LLM engine", "Starting to load model"
+MILESTONES = (_ENGINE_BEGINS, _LOADING, "Model loading took", "KV cache size: ", "Graph capturing finished")
 _FROM_CACHE = "Directly load "
 _WAITING = "No available shared memory broadcast block found"
 _SHUTDOWN = ("INFO:     Shutting down", "Shutting down FastAPI")
+_FATAL_WHILE_SERVING = "EngineCore encountered a"
+_ABORTING = "terminate called "
 _FATAL = (
     *("EngineCore failed to start", "WorkerProc failed to start", "Engine core initialization failed"),
-    *("WorkerProc initialization failed", "EngineCore encountered a", "WorkerProc hit an exception"),
-    *("terminate called ", "Application startup failed", "Engine process failed to start"),
+    *("WorkerProc initialization failed", _FATAL_WHILE_SERVING, "WorkerProc hit an exception"),
+    *(_ABORTING, "Application startup failed", "Engine process failed to start"),
     *("EngineCore hit an exception", "Error executing method"),
 )
 CLUES = (
@@ -45,6 +45,8 @@ _KERNEL_LOG = (
 @dataclass
 class Course:
     booting: bool = False
+    loading: bool = False
+    """The weights. A worker's log shows no other sign of an unfinished boot."""
     serving: bool = False
     dying: bool = False
     stopping: bool = False
@@ -65,12 +67,18 @@ class Course:
         if not _IDLE.search(text):
             self.minutes_waited.clear()
         self.graph_from_cache |= _FROM_CACHE in text
+        if line.has(MILESTONES):
+            self.booting |= _ENGINE_BEGINS in text
+            self.loading = _LOADING in text
         if line.has(_SHUTDOWN):
             self.stopping |= self.serving and not (troubled or self.dying)
         if line.harmless or self.stopping:
             return
         if line.has(_FATAL):
             self.dying = True
+            self.serving |= _FATAL_WHILE_SERVING in text
+            if _ABORTING in text and not self.complaint:
+                self.complaint = text[text.index(_ABORTING) :][:300]
         elif "xited" in text and (found := _EXIT.search(text, 0, 400)):
             self.exit = found[0]
         elif (line.severe or _COMPLAINT.search(text)) and not (self.complaint or self.dying):
@@ -92,7 +100,7 @@ class Course:
         if self.complaint:
             message = f"the log holds an error, and no sign that the server outlived it: {self.complaint}"
             return [warning("logged-error", message, "Read the lines around it.")]
-        if self.booting and not self.serving:
+        if (self.booting or self.loading) and not self.serving:
             message = "the log ends before the server has started, and holds no error"
             fix = f"If the boot still runs, wait. Otherwise it hung or was killed. {_KERNEL_LOG}"
             return [warning("boot-unfinished", message, fix)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from sparkserve.base.findings import Finding, error, has_errors
 from sparkserve.container.diagnosis.course import BANNERS, CLUES, MILESTONES, STARTED, Course
-from sparkserve.container.diagnosis.lines import MAX_LINE, MAX_PROCESSES, Line, parse_line
+from sparkserve.container.diagnosis.lines import MAX_LINE, MAX_PROCESSES, Line, parse_line, unwrapped
 from sparkserve.container.diagnosis.signatures import Need, Signature, signatures
 from sparkserve.container.diagnosis.tracebacks import ABORT, HEADER, Raised, Tracebacks
 
@@ -188,7 +188,7 @@ class Diagnoser:
         if raised is None or self._course.stopping or _ECHOES.search(raised.headline):
             return
         if chain:
-            chain[1:] = [raised]
+            chain[:] = [chain[-1] if chain[0].says_nothing else chain[0], raised]
         elif first is None:
             unknown = Cause(error("exception", raised.headline, ""), recognised=False)
             self._seen["exception"] = _Sighting(unknown, line.process, [raised])
@@ -301,7 +301,8 @@ def explain(lines: Iterable[str]) -> list[Finding]:
     size = 0
     for line in lines:
         label = _RANK_LABEL.match(line)
-        blocks[label[1] if label else ""].append(line[label.end() if label else 0 :].rstrip("\r\n") + "\n")
+        text = unwrapped(line[label.end() if label else 0 :])
+        blocks[label[1] if label else ""].append(text.rstrip("\r\n") + "\n")
         size += len(line) + 1
         if size > _BLOCK:
             flush()

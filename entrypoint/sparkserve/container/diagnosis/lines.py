@@ -24,6 +24,7 @@ _LEVEL = re.compile(
     r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[\w./-]+:\d+\] ?"  # vLLM
     r"|\b([IWE])\d{3,4} [\d:.]+ [^\]]{1,200}\] ?"  # torch
 )
+_RECORD_KEYS = ("log", "MESSAGE", "message", "msg", "exc_info")
 _TRIAL = "[Autotuner]: Skipping tactic"
 """FlashInfer quotes the error of each kernel that it tries and rejects."""
 _ECHOED_REQUEST = re.compile(r"Received request |Generated response |Request \S+ details: ")
@@ -49,8 +50,11 @@ class Line:
 
 
 def parse_line(raw: str) -> Line:
-    text = _NOISE.sub("", _unwrapped(raw)).rstrip()
+    text = _NOISE.sub("", unwrapped(raw)).rstrip()
     level = _LEVEL.search(text, 0, _LONGEST_PREFIX)
+    if level and (inner := _PROCESS.match(text, level.end()) or level) and _LEVEL.match(text, inner.end()):
+        text = text[level.end() :]  # a launcher has logged vLLM's line as one of its own
+        level = _LEVEL.search(text, 0, _LONGEST_PREFIX)
     process = _PROCESS.search(text, 0, level.start() if level else _LONGEST_PREFIX)
     last, letter = level or process, (level[1] or level[2])[0] if level else None
     return Line(
@@ -61,13 +65,13 @@ def parse_line(raw: str) -> Line:
     )
 
 
-def _unwrapped(raw: str) -> str:
-    """The message of one of Docker's or journald's JSON records. Any other line is its own message."""
+def unwrapped(raw: str) -> str:
+    """The message of a JSON record, Docker's, journald's or a logger's. Any other line is its own message."""
     if raw.startswith("{"):
         with suppress(ValueError, TypeError, RecursionError):
             record = json.loads(raw)
-            if isinstance(message := record.get("log", record.get("MESSAGE")), str):
-                return message
+            if parts := [record[key] for key in _RECORD_KEYS if isinstance(record.get(key), str)]:
+                return "\n".join(parts)
     return raw
 
 

@@ -8,14 +8,21 @@ HEADER = "Traceback (most recent call last)"
 ABORT = "what():"
 
 _MAX_FRAME_LINES = 2000
-_MAX_FURTHER_LINES = 12
+_MAX_FURTHER_LINES = 200
+_FURTHER_LINES_KEPT = 12
+"""Of the later ones, only the first that names an error is kept."""
 _MAX_MESSAGE = 600
 _CLASS = r"(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception)(?::|$)"
 _AT_START = re.compile(_CLASS)
 _BEHIND_A_LABEL = re.compile(
     r"(?:[\]|>):\d]|\dZ|\bstd(?:err|out)(?: F)?| -) {0,3}\t?(?<![\w.])(?=\S{6})" + f"({_CLASS})"
 )
-_NO_LABEL = re.compile(r"(?i)\b(?:raise|except|warn\w*|info|debug|ignor\w+|retry\w*|skip\w*)\b|warning: ")
+_BEHIND_WORDS = re.compile(r"\s((?:\w+\.)*[A-Z]\w+(?:Error|Exception): )")
+# A launcher may log all that it captures at a low level, with a mark between its own words and the line.
+_NO_LABEL = re.compile(
+    r"(?i)\b(?:raise|except|warn\w*|ignor\w+|retry\w*|skip\w*)\b|warning: |\b(?:info|debug)\b(?!.*[|-] +$)"
+)
+_NAMES_AN_ERROR = re.compile(r"\w(?:Error|Exception)[(:]|\berror:")
 _AFTER_FRAMES = re.compile(r"(?:\w+\.)+[A-Z]\w*(?::|$)|(?:[A-Z][a-z]+){2,}(?::|$)|" + _CLASS)
 _FRAME = re.compile(r' +File "([^"]+)", line (\d+)')
 _GROUP_MARGIN = re.compile(r"^ +[|+] ")
@@ -27,7 +34,7 @@ _ANOTHER_RECORD = re.compile(
     r"(?:INFO|WARNING|ERROR|DEBUG)\b|\[|Process \S+:$|\d{4}-\d\d-\d\d|/\S+:\d+: \w*Warning"
 )
 _PYDANTIC_TAIL = re.compile(r" \[type=\w+, input_value=.*")
-_SAYS_NOTHING = re.compile(r"[\w.]+:?$|.*returned non-zero exit status \d+\.$")
+_SAYS_NOTHING = re.compile(r"[\w.]+$|.*:$|.*returned non-zero exit status \d+\.$")
 _COMPILED_GRAPH = re.compile(
     r"_inductor/|torch_compile_cache|aot_compile|_aot_autograd/|/compilation/caching"
 )
@@ -42,10 +49,22 @@ class Raised:
     further: list[str] = field(default_factory=list)
     place: str = ""
     """The last frame's file, line and source."""
+    late_error: str = ""
+    """From far down a long message, such as a compiler's."""
 
     @property
     def text(self) -> str:
-        return " ".join([self.headline, *self.further])[:_MAX_MESSAGE]
+        start = " ".join([self.headline, *self.further])[:_MAX_MESSAGE]
+        return f"{start[: _MAX_MESSAGE // 4]} ... {self.late_error}" if self.late_error else start
+
+    def add(self, line: str) -> None:
+        """Take a further line of the message."""
+        if len(self.further) < _FURTHER_LINES_KEPT and len(self.text) < _MAX_MESSAGE // 2:
+            self.further.append(line)
+        elif _NAMES_AN_ERROR.search(line) and not (
+            self.late_error or any(map(_NAMES_AN_ERROR.search, self.further))
+        ):
+            self.late_error = line[:_MAX_MESSAGE]
 
     @property
     def says_nothing(self) -> bool:
@@ -83,6 +102,8 @@ class Tracebacks:
         elif HEADER in text:
             label = _GROUP_MARGIN.sub("", text.partition(HEADER)[0]).removesuffix("Exception Group ")
             self._label = _like(label)
+            if self._further_left and self.last and self.last.text.endswith(":"):
+                self._link = "caused"  # its message is another process's traceback
             self._frames_left, self._further_left, self._in_compiled_graph = _MAX_FRAME_LINES, 0, False
         elif "During handling of the above exception" in text:
             self._link, self._further_left = "handled", 0
@@ -111,12 +132,12 @@ class Tracebacks:
             self._further_left -= 1
             if self.last and (self.last.text.endswith(":") or not _AT_START.match(text)):
                 if not _BOILERPLATE.match(text := text.strip()):
-                    self.last.further.append(_PYDANTIC_TAIL.sub("", text))
+                    self.last.add(_PYDANTIC_TAIL.sub("", text))
                 return None
         self._further_left = 0
         if _AT_START.match(text):
             return self._begin(text)
-        found = _BEHIND_A_LABEL.search(text, 0, 400)
+        found = _BEHIND_A_LABEL.search(text, 0, 400) or _BEHIND_WORDS.search(text, 0, 400)
         if found and found[1] != "Error:" and not _NO_LABEL.search(label := text[: found.start(1)]):
             self._label = _like(label)
             return self._begin(text[found.start(1) :])
