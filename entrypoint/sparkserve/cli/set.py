@@ -7,6 +7,7 @@ from sparkserve.base.entries import Entry, Source, shown
 from sparkserve.base.findings import Finding, Refusal, has_errors, nearest, refuse
 from sparkserve.cli.options import add_config_option, parse_entry, request_from
 from sparkserve.cli.output import print_findings, say
+from sparkserve.models.checks import with_model_checks
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
 from sparkserve.recipes.kept import keep_values, read_kept
@@ -67,6 +68,6 @@ def execute(args: argparse.Namespace) -> int:
 
 def _caused(request: Request, given: list[Entry]) -> list[Finding]:
     """The findings that these entries add. One that is there without them is not theirs to answer for."""
-    before = make_plan(request).findings
-    after = make_plan(replace(request, entries=[*request.entries, *given])).findings
+    before = with_model_checks(make_plan(request)).findings
+    after = with_model_checks(make_plan(replace(request, entries=[*request.entries, *given]))).findings
     return [finding for finding in after if finding not in before]

@@ -10,6 +10,7 @@ from sparkserve.base.findings import Refusal
 from sparkserve.cli.options import add_settings_options, request_from
 from sparkserve.cli.output import print_findings, print_json, print_table, printable
 from sparkserve.flags.values import as_text
+from sparkserve.models.checks import with_model_checks
 from sparkserve.plan.arguments import GENERAL_FLAGS
 from sparkserve.plan.launch import NodePlan
 from sparkserve.plan.planner import make_plan
@@ -45,7 +46,7 @@ def execute(args: argparse.Namespace) -> int:
     request = replace(request_from(args, args.recipe), assume_nodes=True)
     if (loaded := request.loaded) is None:
         raise Refusal(*request.findings)
-    plan = make_plan(request)
+    plan = with_model_checks(make_plan(request))
     node = plan.launch.nodes[0] if plan.launch else None
     resolved = resolve_settings(request.entries, request.inherited, loaded.recipe.settings)
     names = [
@@ -58,7 +59,7 @@ def execute(args: argparse.Namespace) -> int:
     about = {
         "recipe": plan.name,
         "description": loaded.recipe.description,
-        "model": loaded.recipe.model.repo,
+        "model": shown("", loaded.recipe.model.repo),
         "file": str(loaded.path) if loaded.path else None,
         "kept_in": str(kept_file(plan.name, request.folder)),
     }

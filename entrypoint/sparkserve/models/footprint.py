@@ -7,7 +7,6 @@ from pathlib import Path
 from sparkserve.flags.values import size
 from sparkserve.models.config import ModelConfig
 from sparkserve.models.description import Description, describe, of_folder
-from sparkserve.models.kv_cache import BATCHED_TOKENS
 from sparkserve.plan.launch import Launch, flag_value, json_flag
 from sparkserve.plan.sizes import ENGRAM, GIB, SHARE, SPARK_MEMORY_GIB, on_disk_bytes
 from sparkserve.recipes.schema import Recipe, Weights
@@ -22,6 +21,8 @@ WORKING = 2 * GIB
 CPU_PROCESSES = 2 * GIB
 """The supervisor, vLLM's two processes and their activations on a CPU. See docs/models.md."""
 
+_VLLMS_BATCHED_TOKENS = 2048
+"""Its default for a server on a GB10, and on a CPU."""
 _CACHE_WIDTHS = {"bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _DRAFTER_TENSORS = "mtp."
@@ -106,7 +107,7 @@ def context_of(argv: Sequence[str]) -> int | None:
 
 def batched_tokens(argv: Sequence[str]) -> int:
     text = flag_value(argv, "--max-num-batched-tokens")
-    return BATCHED_TOKENS if text in (None, "", "None") else size(str(text))
+    return _VLLMS_BATCHED_TOKENS if text in (None, "", "None") else size(str(text))
 
 
 def parallel_size(argv: Sequence[str], flag: str) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 from sparkserve.models.config import ModelConfig, count
 
 BATCHED_TOKENS = 8192
-"""vLLM's default for a server on a GPU of this size."""
+"""The tokens in a step of a model that is served without a recipe."""
 _BATCHES_IN_FLIGHT = 2
 _BLOCK_TOKENS = 64
 _STATE_BLOCKS = 3

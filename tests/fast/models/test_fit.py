@@ -94,6 +94,20 @@ def test_a_recipes_own_facts_refuse_before_anything_is_cached(capsys):
     assert errors(long) == ["length-beyond-model"]
 
 
+def test_set_and_show_make_the_same_checks(capsys):
+    assert main(["set", "qwen3-4b", "MAX_MODEL_LEN=10M"]) == 1
+    assert "[length-beyond-model]" in capsys.readouterr().err
+    assert main(["set", "qwen3-4b", "MAX_MODEL_LEN=10M", "--force"]) == 0
+    assert errors(reported(capsys, "show", "qwen3-4b")[1]) == ["length-beyond-model"]
+
+
+@pytest.mark.parametrize(("settings", "blocks"), [({}, 67), ({"MAX_NUM_BATCHED_TOKENS": 8192}, 259)])
+def test_a_window_also_holds_two_steps_of_the_recipes_size(tmp_path, capsys, settings, blocks):
+    folder = write_model(tmp_path / "m", QWEN3_8B | _WINDOWS | {"layer_types": ["sliding_attention"] * 36})
+    report = reported(capsys, "fit", recipe_for(folder, settings=settings), "--context", "32K")[1]
+    assert report["kv_bytes"] == blocks * 64 * 36 * 8 * 128 * 2 * 2
+
+
 def test_a_leftover_model_path_is_named(tmp_path, capsys):
     other = ["-e", f"MODEL_PATH={write_model(tmp_path / 'llama', LLAMA_70B)}"]
     assert errors(reported(capsys, "check", "gpt-oss-120b", *other)[1][0]) == ["wrong-model"]
