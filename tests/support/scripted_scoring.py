@@ -52,6 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/v1/completions":
             self._send(completion(body, self.server.logprob))
+        elif self.path == "/v1/chat/completions" and self.server.refusal and "tools" in body:
+            self._send({"error": {"message": self.server.refusal}}, 400)
         elif self.path == "/v1/chat/completions":
             (message, reason), stream = _chat(body), body.get("stream")
             choice = {"delta" if stream else "message": {"role": "assistant", **message}}
@@ -61,9 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def scoring_server(logprob=-0.5):
+def scoring_server(logprob=-0.5, refusal=None):
+    """With a `refusal`, a request that offers tools gets that and status 400."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.logprob, server.keys, server.url = logprob, set(), f"http://127.0.0.1:{server.server_port}"
+        server.refusal = refusal
         thread = Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         try:

@@ -21,9 +21,12 @@ def test_the_score_is_the_known_one_whatever_the_surroundings_say(home, tmp_path
             "API_KEY": "its-key",
         }
         cli = Cli(tmp_path, SPARKSERVE_HOME=home, DOCKER_HOST=f"unix://{tmp_path}/no-engine", **surroundings)
-        document = cli.json("eval", "--url", server.url, "--suite=tools", "--scenarios=TC-01,TC-02,TC-04")
+        scenarios = "--scenarios=TC-01,TC-02,TC-04,TC-45"  # the last needs tool_choice="required"
+        document = cli.json("eval", "--url", server.url, "--suite=tools", scenarios)
     cases = Evaluation.model_validate(document).suites["tools"]
-    assert {case.name: case.scores for case in cases} == {"TC-01": [50], "TC-02": [0], "TC-04": [100]}
+    known = {"TC-01": [50], "TC-02": [0], "TC-04": [100], "TC-45": []}
+    assert {case.name: case.scores for case in cases} == known
+    assert [finding["code"] for finding in document["findings"]] == ["scenario-skipped"]
     assert score(cases) == 50
     assert document["stack"]["versions"]["tool-eval-bench"] == "3.0.0"
     assert (server.keys, other.keys) == ({"Bearer its-key"}, set())
@@ -31,6 +34,15 @@ def test_the_score_is_the_known_one_whatever_the_surroundings_say(home, tmp_path
     assert not [
         path for path in home.glob("*/runs/**/*") if path.is_file() and b"its-key" in path.read_bytes()
     ]
+
+
+def test_a_server_that_refuses_tools_gets_no_score_and_its_words_are_passed_on(home, tmp_path):
+    cli = Cli(tmp_path, SPARKSERVE_HOME=home, DOCKER_HOST=f"unix://{tmp_path}/no-engine")
+    with scoring_server(refusal="it needs a parser") as server:
+        document = cli.json("eval", "--url", server.url, "--suite=tools", "--scenarios=TC-01", status=1)
+    [finding] = document["findings"]
+    assert finding["code"] == "failed-requests" and "it needs a parser" in finding["message"]
+    assert score(Evaluation.model_validate(document).suites["tools"]) is None
 
 
 def test_its_complaint_is_passed_on(home, tmp_path):

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sparkserve.base.console import say
 from sparkserve.base.files import exclusive, sha256_of
-from sparkserve.base.findings import Finding, refuse, warning
+from sparkserve.base.findings import Finding, error, refuse, warning
 from sparkserve.base.paths import cache_root
 from sparkserve.lock.indexes import pip_settings
 from sparkserve.lock.uv import run_uv
@@ -35,6 +35,12 @@ class _Scenario(BaseModel):
     scenario_id: str
     points: Annotated[int, Field(ge=0, le=_FULL_POINTS)]
     summary: str
+    raw_log: str
+
+    @property
+    def was_attempted(self) -> bool:
+        """The tool passes over a scenario that needs a feature which it did not find on the server."""
+        return "\nassistant=not attempted\n" not in self.raw_log
 
 
 class _Scores(BaseModel):
@@ -138,6 +144,22 @@ async def _execute(argv: Sequence[str], folder: Path, key: str | None, progress:
             await process.wait()
 
 
+def _findings(output: _Output, client: Client) -> Iterator[Finding]:
+    for text in output.safety_warnings:
+        yield warning("tool-safety", client.quote(text, 400), "Read that scenario's transcript.")
+    scores, failed = output.scores, []
+    for each in (each for each in scores.scenario_results if each.scenario_id in scores.excluded_scenarios):
+        if each.was_attempted:
+            failed.append(each)
+        else:
+            message = f"{each.scenario_id} was not run: {client.quote(each.summary, 400)}"
+            yield warning("scenario-skipped", message, "Other people's scores may include it.")
+    if failed:
+        names, first = ", ".join(each.scenario_id for each in failed), client.quote(failed[0].summary, 400)
+        message = f"the server failed on {names}, which the score leaves out. The first: {first}"
+        yield error("failed-requests", message, "Read its log. For a slow server, raise --timeout.")
+
+
 async def run_tools(
     python: Path, client: Client, scenarios: Sequence[str], max_tokens: int | None, progress: Progress
 ) -> ToolRun:
@@ -163,11 +185,4 @@ async def run_tools(
         )
         for each in output.scores.scenario_results
     ]
-    findings = [
-        warning("tool-safety", client.quote(text, 400), "Read that scenario's transcript.")
-        for text in output.safety_warnings
-    ]
-    if excluded:
-        message = f"the server failed on {', '.join(excluded)}, which the score leaves out"
-        findings.append(Finding("error", "failed-requests", message, "Read its log, or raise --timeout."))
-    return ToolRun(output.tool_eval_bench_version, cases, findings)
+    return ToolRun(output.tool_eval_bench_version, cases, list(_findings(output, client)))
