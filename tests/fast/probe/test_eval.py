@@ -106,7 +106,21 @@ def test_own_prompts_are_graded_or_kept(run, tmp_path):
 
 def test_expected_words_are_whole():
     assert holds("It is NEW\nYork.", "new york") and holds("答案是北京。", "北京") and holds("(a+b)", "a+b")
-    assert not holds("3912", "391")
+    assert holds("391, or 391.", "391") and holds("so 2*(a+b)", "(a+b)") and holds("US$5", "$5")
+    assert not any(holds(text, "391") for text in ("3912", "1,391", "391.5", "0.391"))
+    assert not holds("a café", "caf")
+
+
+def test_a_prompt_is_known_by_its_content_in_lines_or_in_an_array(tmp_path):
+    def names(name, text):
+        (tmp_path / name).write_text(text)
+        return [question.name for question in read_material(tmp_path / name).questions]
+
+    opening = "The same opening. " * 9
+    entries = [{"prompt": f"{opening}{end}", "expect": expect} for end, expect in ("ax", "bx", "by")]
+    in_lines = names("own.jsonl", "\n".join(map(json.dumps, entries)))
+    assert len(set(in_lines)) == 3
+    assert names("own.json", json.dumps(entries[::-1], indent=2)) == in_lines[::-1]
 
 
 def test_a_plain_text_is_cut_without_loss(tmp_path):
@@ -121,7 +135,11 @@ def test_a_plain_text_is_cut_without_loss(tmp_path):
     [
         (" \n", "is empty"),
         ('{"prompt": "a"}\nprompt', "line 2: not JSON"),
-        ('{"promt": "a"}', "promt"),
+        ('[\n{"prompt": "a"},\nprompt]', "line 3: not JSON"),
+        ('[{"prompt": "a"}, "b"]', "entry 2: it is not an object"),
+        ("[]", "is empty"),
+        ('{"promt": "a"}', "promt: no such key"),
+        ('{"prompt": "\\ud800"}', "line 1: prompt"),
         ('{"prompt": " "}', "blank"),
         ('{"text": "a", "expect": "b"}', "goes with"),
         ("[" * 5000, "nested"),

@@ -17,12 +17,15 @@ USUAL_DEPTHS = (5, 25, 50, 75, 95)
 DOORS = ("garden", "cellar", "kitchen", "attic", "garage", "office", "stable", "chapel", "pantry", "tower")
 _CODE_TOKENS = 32
 _KEPT_CHARACTERS = 2000
+# Not inside a word of Latin letters, nor inside a number such as 1,391.5. Some scripts have no spaces.
+_LETTER = "[0-9a-z\u00df-\u00f6\u00f8-\u024f]"
+_EDGE = rf"(?!(?<={_LETTER}){_LETTER}|(?<=\d)[.,]\d|(?<=\d[.,])\d)"
 
 
 def holds(text: str, expected: str) -> bool:
     """Whether the text has these words, in any case, and not as part of a longer word or number."""
     words = r"\s+".join(map(re.escape, expected.split()))
-    return bool(re.search(rf"(?<![a-z0-9]){words}(?![a-z0-9])", text, re.IGNORECASE))
+    return bool(re.search(f"{_EDGE}{words}{_EDGE}", text, re.IGNORECASE))
 
 
 def recall_name(length: int, depth: int) -> str:

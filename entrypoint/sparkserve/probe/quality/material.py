@@ -1,5 +1,7 @@
 """What a model is evaluated on: our fixed texts, or the user's own texts and prompts."""
 
+import hashlib
+import json
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from sparkserve.base.console import say
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Refusal, refuse
 from sparkserve.probe.results import parse_json
@@ -15,6 +18,7 @@ from sparkserve.probe.text import excerpt
 MAX_ENTRIES = 2000
 _PASSAGE_CHARACTERS = 2000
 _SHAPE = 'Write one object a line: {"prompt": "...", "expect": "..."} or {"text": "..."}.'
+_CAUSES = {"string_pattern_mismatch": "it is blank", "extra_forbidden": "no such key"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Material:
     questions: list[Question] = field(default_factory=list)
 
 
-class _Line(BaseModel):
+class _Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     text: str | None = Field(None, pattern=r"\S")
@@ -62,43 +66,66 @@ def _passages(text: str) -> Iterator[str]:
     yield text
 
 
-def _from_lines(path: Path, text: str) -> Material:
-    def bad(cause: str) -> Refusal:
-        return refuse("bad-prompts", f"{path}, line {number}: {excerpt(cause)}", _SHAPE)
-
-    material = Material()
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+def _entries(path: Path, text: str) -> Iterator[tuple[str, object]]:
+    """Yield each value of one JSON array, or of JSON lines, after its place in the file."""
+    is_array = text.lstrip().startswith("[")
+    for number, part in enumerate([text] if is_array else map(str.strip, text.split("\n")), 1):
         try:
-            entry = _Line.model_validate(parse_json(line.strip()))
+            if is_array:
+                yield from ((f"entry {place}", each) for place, each in enumerate(parse_json(part), 1))
+            elif part:
+                yield f"line {number}", parse_json(part)
+        except json.JSONDecodeError as problem:
+            place = f"line {number + problem.lineno - 1}"
+            raise _bad(path, place, f"not JSON: {problem.msg}") from None
+        except ValueError as problem:
+            raise _bad(path, f"line {number}", str(problem)) from None
+
+
+def _bad(path: Path, place: str, cause: str) -> Refusal:
+    return refuse("bad-prompts", f"{path}, {place}: {excerpt(cause)}", _SHAPE)
+
+
+def _question(prompt: str, expect: str | None) -> Question:
+    """Name it by its content, so that `compare` pairs like with like however the file was edited."""
+    digest = hashlib.sha256(json.dumps([prompt, expect]).encode()).hexdigest()
+    return Question(f"{excerpt(prompt, 60)} ({digest[:8]})", prompt, expect)
+
+
+def _from_json(path: Path, text: str) -> Material:
+    material = Material()
+    for count, (place, value) in enumerate(_entries(path, text), 1):
+        if count > MAX_ENTRIES:
+            raise refuse("bad-prompts", f"{path} has more than {MAX_ENTRIES:,} entries", "Split the file.")
+        if not isinstance(value, dict):
+            raise _bad(path, place, "it is not an object")
+        try:
+            entry = _Entry.model_validate(value)
         except ValidationError as problem:
             first = problem.errors()[0]
-            blank = first["type"] == "string_pattern_mismatch"
-            raise bad(
-                ": ".join([*map(str, first["loc"]), "it is blank" if blank else first["msg"]])
-            ) from None
-        except ValueError as problem:
-            raise bad(f"not JSON: {problem}") from None
+            cause = _CAUSES.get(first["type"], first["msg"])
+            raise _bad(path, place, ": ".join([*map(str, first["loc"]), cause])) from None
         if entry.prompt and not entry.text:
-            material.questions.append(
-                Question(f"{number}: {excerpt(entry.prompt, 60)}", entry.prompt, entry.expect)
-            )
+            material.questions.append(_question(entry.prompt, entry.expect))
         elif entry.text and not (entry.prompt or entry.expect):
-            material.texts.append(Text(f"line {number}", "own", entry.text))
+            material.texts.append(Text(place, "own", entry.text))
         else:
-            raise bad("it needs either `prompt` or `text`, and `expect` goes with `prompt`")
-        if len(material.texts) + len(material.questions) > MAX_ENTRIES:
-            raise refuse("bad-prompts", f"{path} has more than {MAX_ENTRIES:,} entries", "Split the file.")
+            raise _bad(path, place, "it needs either `prompt` or `text`, and `expect` goes with `prompt`")
     return material
 
 
 def read_material(path: Path) -> Material:
-    """Read JSON lines from a `.jsonl` or `.json` file, and take any other file as text to score."""
+    """Read entries from a `.jsonl`, `.ndjson` or `.json` file, and take any other file as text to score."""
     text = read_text(path)
-    if not text.strip():
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        material = _from_json(path, text)
+    else:
+        passages = (passage for passage in _passages(text.strip()) if passage.strip())
+        material = Material(
+            [Text(f"passage {number}", "own", each) for number, each in enumerate(passages, 1)]
+        )
+        if material.texts:
+            say(f"{path} is scored as one text. Questions to ask go in a .jsonl file.")
+    if not (material.texts or material.questions):
         raise refuse("bad-prompts", f"{path} is empty", _SHAPE)
-    if path.suffix.lower() in (".jsonl", ".json"):
-        return _from_lines(path, text)
-    passages = (passage for passage in _passages(text.strip()) if passage.strip())
-    return Material([Text(f"passage {number}", "own", each) for number, each in enumerate(passages, 1)])
+    return material
