@@ -100,12 +100,14 @@ def _gather(args: argparse.Namespace) -> Report:
     benchmark = None
     if checks and checks.server_lost:
         findings.append(error("server-lost", "the server stopped answering", "Read its log."))
-    elif checks and target:
+    elif checks and checks.chats and target:
         settings = replace(QUICK if args.quick else FULL, note=args.note)
         with live_progress() as progress:
             benchmark = attempt(lambda: bench(target, settings, progress))
         findings += benchmark.findings if benchmark else ()
     report = Report(checkup.as_json() if checkup else None, checks, benchmark, findings, selftests)
+    if checks and not checks.chats:
+        report = report.without("the benchmark", "the model does not chat")
     if checkup is None:
         return report.without("the host's checkup", "see the findings")
     return _with_limits(report, served, args) if on_spark else report

@@ -41,5 +41,5 @@ def forum_post(benchmark: Benchmark) -> str:
         method += " The context at depth was loaded first."
     parts = [_table(results, escape(str(benchmark.stack["model"]))), method, *flag_notes(results)]
     if benchmark.situations:
-        parts.append(situations_table(benchmark.situations))
+        parts += [situations_table(benchmark.situations), "Median (lowest-highest) of the runs."]
     return "\n\n".join([*parts, folded_stack(benchmark.stack)])

@@ -67,10 +67,9 @@ class Report:
     @property
     def passed(self) -> bool:
         """Whether all that ran has passed."""
-        parts = (
-            self.smoke and self.smoke.passed and self.bench and all(test.passed for test in self.selftests)
-        )
-        return bool(parts) and not has_errors(self.findings)
+        if not (self.smoke and self.smoke.passed) or (self.smoke.chats and not self.bench):
+            return False
+        return all(test.passed for test in self.selftests) and not has_errors(self.findings)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -106,7 +105,5 @@ class Report:
             "Data": folded("JSON", f"```json\n{json.dumps(self.as_json())}\n```"),
         }
         title = "# sparkserve report" + (f": {literal(self.smoke.model)}" if self.smoke else "")
-        body = (
-            f"## {heading}\n\n{text or 'Not run: see the findings.'}" for heading, text in sections.items()
-        )
+        body = (f"## {heading}\n\n{text or 'Not run: see above.'}" for heading, text in sections.items())
         return "\n\n".join([title, escape(self.verdict), *body]) + "\n"

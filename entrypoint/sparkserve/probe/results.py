@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
+from sparkserve.base.files import decoded
 from sparkserve.base.findings import Finding, Refusal, refuse
 from sparkserve.probe.text import excerpt
 
@@ -156,12 +157,15 @@ def load(path: Path) -> Benchmark:
         raise bad(problem.strerror or str(problem)) from None
     if len(data) > MAX_FILE_BYTES:
         raise bad(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-    embedded = re.search(rb"^```json\r?\n(\{.*)", data, re.MULTILINE)
+    text = decoded(data, str(path), MAX_FILE_BYTES)
+    embedded = re.search(r"^```json *\n(\{.*)", text, re.MULTILINE)
     try:
-        document = parse_json(embedded[1] if embedded else data)
+        document = parse_json(embedded[1] if embedded else text)
     except ValueError as problem:
         raise bad(str(problem)) from None
     if isinstance(document, dict):
+        if "suites" in document:
+            raise bad("it holds an evaluation", "Compare those with: sparkserve eval compare")
         document = document.get("bench", document)
     if not isinstance(document, dict) or "results" not in document:
         raise bad("it holds no results")

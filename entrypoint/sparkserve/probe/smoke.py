@@ -59,6 +59,11 @@ class Smoke:
         statuses = {outcome.status for outcome in self.outcomes}
         return "passed" in statuses and "failed" not in statuses
 
+    @property
+    def chats(self) -> bool:
+        """Whether the model was checked as one that chats."""
+        return not all(outcome.check in OTHER_CHECKS for outcome in self.outcomes)
+
     def as_json(self) -> dict[str, Any]:
         checks = [vars(outcome) for outcome in self.outcomes]
         return {"format": 1, "model": self.model, "passed": self.passed, "checks": checks}

@@ -1,4 +1,4 @@
-"""`smoke` on models that do not chat."""
+"""`smoke` and `report` on models that do not chat."""
 
 import asyncio
 import math
@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from sparkserve.cli.main import main
 from sparkserve.probe.smoke import smoke
 from sparkserve.probe.target import Target
 
@@ -31,7 +32,9 @@ def ranking(sign):
     return "rerank", answer
 
 
-def outcomes(route, answer, capabilities=None):
+def served(route, answer, work):
+    """Return what `work` makes of the URL of a server with this one route."""
+
     async def respond(request):
         return web.json_response(answer(await request.json()))
 
@@ -42,10 +45,14 @@ def outcomes(route, answer, capabilities=None):
         app = web.Application()
         app.add_routes([web.get("/v1/models", models), web.post(f"/v1/{route}", respond)])
         async with TestServer(app) as server:
-            target = Target(f"http://127.0.0.1:{server.port}", capabilities=capabilities)
-            return await asyncio.to_thread(smoke, target)
+            return await asyncio.to_thread(work, f"http://127.0.0.1:{server.port}")
 
-    return {outcome.check: outcome.status == "passed" for outcome in asyncio.run(run()).outcomes}
+    return asyncio.run(run())
+
+
+def outcomes(route, answer, capabilities=None):
+    checks = served(route, answer, lambda url: smoke(Target(url, capabilities=capabilities)))
+    return {outcome.check: outcome.status == "passed" for outcome in checks.outcomes}
 
 
 @pytest.mark.parametrize(
@@ -76,3 +83,12 @@ def test_a_stated_capability_that_the_server_lacks_fails():
 def test_a_base_model_must_continue_a_list(text, right):
     found = outcomes("completions", lambda _: {"choices": [{"text": text}]}, frozenset({"completion"}))
     assert found == {"completion": right}
+
+
+def test_a_report_of_an_embedder_skips_the_benchmark_and_says_so(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARKSERVE_STATE", str(tmp_path))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    monkeypatch.setattr("sparkserve.cli.report.is_loopback", lambda _: False)  # spares the host's checkup
+    path = tmp_path / "report.md"
+    assert served(*embeddings(), lambda url: main(["report", f"--url={url}", f"--output={path}"])) == 0
+    assert "not everything was checked. Skipped: the benchmark (the model does not chat)" in path.read_text()

@@ -132,6 +132,9 @@ def test_the_server_is_paused_only_on_request_and_need(monkeypatch, tmp_path, ro
 
 
 @pytest.mark.parametrize("name", ["bench.json", "report.md"])
-def test_the_first_releases_results_open(name):
-    [result] = load(Path(ROOT, "tests/data/first-release-results", name)).results
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-16", "\r\n"), ("utf-8-sig", " \r")])
+def test_the_first_releases_results_open(tmp_path, name, encoding, ending):
+    text = Path(ROOT, "tests/data/first-release-results", name).read_text()
+    (tmp_path / name).write_bytes(text.replace("\n", ending).encode(encoding))
+    [result] = load(tmp_path / name).results
     assert (result.workload, result.requests) == ("prose", 2) and result.decode_tok_s > 0
