@@ -9,20 +9,30 @@ QWEN3_8B = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
     "dtype": "bfloat16",
-    "num_hidden_layers": 36, "hidden_size": 4096, "max_position_embeddings": 40960,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "max_position_embeddings": 40960,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
 }
 LLAMA_70B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "torch_dtype": "bfloat16",
-    "num_hidden_layers": 80, "hidden_size": 8192, "max_position_embeddings": 131072,
-    "num_attention_heads": 64, "num_key_value_heads": 8,
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
 }
 BERT = {
     "architectures": ["BertModel"],
     "model_type": "bert",
-    "num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 12, "max_position_embeddings": 512,
+    "num_hidden_layers": 6,
+    "hidden_size": 384,
+    "num_attention_heads": 12,
+    "max_position_embeddings": 512,
 }
 HERMES = '{% if tools %}<tool_call>{"arguments": 1}</tool_call>{% endif %}{% if add_generation_prompt %}'
 

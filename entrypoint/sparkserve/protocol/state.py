@@ -74,12 +74,12 @@ class State:
     """Warnings, and the errors behind `failed` or `restarting`."""
     last_failure: list[Finding] = field(default_factory=list)
     """Why the server last went down, kept after it has come back."""
-    memory_floor_mib: int | None = None
-    """The memory guard's floor, once a boot has begun. 0 means that the guard is off."""
     alive: bool = False
     """Whether the supervisor still runs. Found out on reading."""
     route: str = ""
     """The key of `routes.ROUTES` at which the model answered. An earlier release's supervisor gives none."""
+    memory_floor_mib: int | None = None
+    """The memory guard's floor, once a boot has begun. 0 means that the guard is off."""
 
     @property
     def healthy(self) -> bool:
