@@ -12,6 +12,8 @@ from tests.support.serving import BASE_IMAGE, ROOT, Cli  # noqa: E402
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Tests would read the user's own settings there, and write theirs.
+    os.environ.pop("SPARKSERVE_CONFIG", None)
 
 
 @pytest.hookimpl(wrapper=True)

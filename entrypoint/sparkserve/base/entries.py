@@ -1,11 +1,11 @@
 """`NAME=value` pairs that remember where they came from, and which of them are secret."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from sparkserve.base.findings import nearest
+from sparkserve.base.findings import Finding, nearest
 
 REDACTED = "<redacted>"
 INHERITED = "the environment"
@@ -15,22 +15,35 @@ _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$", re.IGNORECASE
 )
 _SECRET_WORD = re.compile(
-    r"(?i)(TOKEN|APIKEYS?|SECRETS?|PASS(WORD|WD|PHRASE)S?|CREDENTIALS?|CONNECTION_STRING|COOKIE"
-    r"|(^|_)(KEYS?|PASS|AUTH|PW)|_PWD|_PAT)\d*(_|$)|KEY\d*$"
+    r"(?i)(TOKEN|APIKEYS?|SECRETS?|PASS(WORD|WD|PHRASE)S?|CREDENTIALS?|CONNECTION_STRING|COOKIE|BEARER"
+    r"|(^|_)(KEYS?|PASS|AUTH|AUTHORIZATION|PW)|_PWD|_PAT)\d*(_|$)|KEY\d*$"
 )
+_SECRET_FLAG = re.compile(r"(?:api-?keys?|secret|password|(?:--|hf-|auth-|access-)token)$")
+_ADDRESSES = ("_PROXY", "_ENDPOINT", "_URL")
 _PLACE = re.compile(r"(?i)_(PATH|FILE|DIR|SOCK)$")
 # All of a URL before its last @. A token may stand as the user, and a password may hold @ or /.
 _AFTER_SCHEME = re.compile(r"(?<=://)\S+")
 _HUB_TOKEN = re.compile(
-    r"(hf_[A-Za-z0-9]{20,}|(?<![\w/.-])hf_(?!overrides|transfer|config|models)[A-Za-z0-9]{6,}(?![\w/]))"
+    r"(hf_[A-Za-z0-9]{20,}|(?<![\w/.-])hf_(?!overrides|transfer|config|models|process)[A-Za-z0-9]{6,}(?![\w/]))"
 )
-# The value of a flag such as --api-key, of a secret in a line, a query or a header, or of a key in JSON.
+_VALUE = r"""['"]?(?!<|(?:value|VALUE|\.\.\.)(?!\S))([^\s'"]+)"""
+# In a line, a query or a command.
 _ASSIGNED = re.compile(
-    r"""(?:-(?:api|hf)[-_]?(?:k|t)\w{0,4}[= ]+|(?:API_?KEYS?|TOKEN|SECRET|PASSWORD)=(?!<)"""
-    r"""|(?i:api[-_]?key|password|secret|(?:^|[?&;,\s_])token|[?&](?:key|sig|signature))=(?!<)"""
-    r"""|(?i:authorization[=:] ?(?:basic|bearer)|\bbearer)(?: |%20)(?=\S{6})"""
-    r"""|"(?:\w{0,40}(?:api_?key|secret|password|(?:secret|access)_key|(?:hf|auth)_token)|token)"""
-    r"""": *(?="))['"]?([^\s'"]+)"""
+    r"(?:API_?KEYS?|TOKEN|SECRET|PASSWORD"
+    rf"|(?i:api[-_]?key|password|secret|(?:^|[?&;,\s_])token|[?&](?:key|sig|signature)))={_VALUE}"
+)
+_KEYS_OF_FLAG = re.compile(r"""\bapi[-_]keys? +((?:['"]?[^\s'"<-][^\s'"]*['"]?(?: +(?=[^\s-]))?)+)""")
+_AFTER_ITS_NAME = (
+    _KEYS_OF_FLAG,
+    _ASSIGNED,
+    re.compile(rf"(?:-(?:api|hf)[-_]?[kt]\w{{0,4}}|(?:--|\.)(?:token|password|secret|api_key))[= ]+{_VALUE}"),
+    re.compile(
+        rf"(?i:(?:authorization[=:] ?(?:basic|bearer)|\bbearer)(?: |%20)|api-key: ?)(?=\S{{6}}){_VALUE}"
+    ),
+    re.compile(
+        r'(?i:"(?:[\w-]{0,40}(?:api[-_]?key|secret|password|(?:secret|access)_key|(?:hf|auth|access)_?token)'
+        r'|token|authorization)"): *"(?!<)([^"]+)'
+    ),
 )
 # Such a secret would match ordinary text, and hiding that would give it away and spoil a log's diagnosis.
 # It is still hidden wherever its own variable is shown.
@@ -100,14 +113,17 @@ def looks_secret(name: str, value: str) -> bool:
 
 
 def _with_scheme(name: str, value: str) -> str:
-    """A proxy may be written as user:password@host."""
-    return f"://{value}" if name.upper().endswith("_PROXY") and "://" not in value else value
+    """An address may be written as user:password@host."""
+    has_login = name.upper().endswith(_ADDRESSES) or re.match(r"[\w.-]+:[^\s/@]+@(?!sha256:)", value)
+    return f"://{value}" if has_login and "://" not in value else value
 
 
 def _embedded(value: str) -> list[str]:
     logins = [rest.rpartition("@")[0] for rest in _AFTER_SCHEME.findall(value)]
     passwords = [login.partition(":")[2] for login in logins]
-    return [*logins, *passwords, *_HUB_TOKEN.findall(value), *_ASSIGNED.findall(value)]
+    named = [found for pattern in _AFTER_ITS_NAME for found in pattern.findall(value)]
+    keys = [key.strip("'\"") for found in _KEYS_OF_FLAG.findall(value) for key in found.split()]
+    return [*logins, *passwords, *_HUB_TOKEN.findall(value), *named, *keys]
 
 
 def shown(name: str, value: str) -> str:
@@ -115,10 +131,32 @@ def shown(name: str, value: str) -> str:
     if value and looks_secret(name, value):
         return REDACTED
     text = _with_scheme(name, value)
-    if name.upper().endswith(("_PROXY", "_ENDPOINT", "_URL")) and "@" in text:
+    if name.upper().endswith(_ADDRESSES) and "@" in text:
         text, value = text.replace(" ", "%20"), value.replace(" ", "%20")  # a password may hold a space
-    hidden = _ASSIGNED.sub(lambda found: found[0].removesuffix(found[1]) + REDACTED, hide_tokens(text))
+    hidden = hide_tokens(text)
+    for pattern in _AFTER_ITS_NAME:
+        hidden = pattern.sub(_without_value, hidden)
     return hidden[len(text) - len(value) :]
+
+
+def _without_value(found: re.Match[str]) -> str:
+    return found[0].removesuffix(found[1]) + REDACTED
+
+
+def shown_words(words: Iterable[str]) -> list[str]:
+    """A command as it may be printed. A flag whose name is close to a secret's has its values hidden."""
+    result, name = [], ""
+    for word in words:
+        if is_flag := word.startswith("--"):
+            name = word[2:].replace("-", "_") if _SECRET_FLAG.search(word) else ""
+        result.append(shown("" if is_flag else name, word))
+    return result
+
+
+def shown_finding(finding: Finding, secrets: Collection[str] = ()) -> Finding:
+    """The finding without these secrets, and without any that its own text gives away."""
+    message = _ASSIGNED.sub(_without_value, hide_tokens(redact(finding.message, secrets)))
+    return replace(finding, message=message, fix=hide_tokens(redact(finding.fix, secrets)))
 
 
 def secrets_of(variables: Mapping[str, str]) -> set[str]:

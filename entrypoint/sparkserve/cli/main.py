@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from sparkserve import __version__
+from sparkserve.base.entries import hide_tokens, shown, shown_finding
 from sparkserve.base.findings import Finding, Refusal, error, nearest, os_error
 from sparkserve.cli.output import print_findings, print_json, say
 
@@ -82,13 +83,21 @@ _VERBOSE = "--verbose"
 _VERBOSE_HELP = f"{_VERBOSE}, with any command, shows each Docker and SSH command, with secrets hidden."
 
 
+class _Parser(argparse.ArgumentParser):
+    """A parser that repeats no secret when it quotes the words that it cannot place."""
+
+    def error(self, message: str) -> NoReturn:
+        start, colon, words = message.partition("unrecognized arguments:")
+        super().error(hide_tokens(start) + colon + shown("", words))
+
+
 def _answer_without_command(argv: Sequence[str]) -> NoReturn:
     """Show the help or the version, or say that the first word is no command."""
     groups = (
         f"{title}:\n" + "\n".join(f"  {name:<11} {job}" for name, job in group.items())
         for title, group in GROUPS.items()
     )
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="sparkserve",
         usage="sparkserve COMMAND [options]",
         description="\n\n".join(["Serve large language models with vLLM on NVIDIA DGX Spark.", *groups]),
@@ -114,16 +123,14 @@ def _guess(word: str) -> str:
 
 def command_parser(name: str) -> argparse.ArgumentParser:
     """Import one command, and return the parser of its options."""
-    parser = argparse.ArgumentParser(
-        prog=f"sparkserve {name}", description=COMMANDS[name], epilog=_VERBOSE_HELP
-    )
+    parser = _Parser(prog=f"sparkserve {name}", description=COMMANDS[name], epilog=_VERBOSE_HELP)
     import_module(f"sparkserve.cli.{name}").configure(parser)
     return parser
 
 
 def _fail(findings: Sequence[Finding], args: argparse.Namespace) -> int:
     if getattr(args, "json", False):
-        print_json({"findings": [finding.as_json() for finding in findings]})
+        print_json({"findings": [shown_finding(finding).as_json() for finding in findings]})
     print_findings(findings)
     return 1
 

@@ -5,7 +5,11 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from sparkserve.base.console import say as say
-from sparkserve.base.findings import Finding
+from sparkserve.base.entries import shown_finding
+from sparkserve.base.findings import Finding, capped
+
+_MOST_SHOWN = 200
+"""A plan has a lower limit of its own."""
 
 
 def print_json(value: object) -> None:
@@ -14,8 +18,8 @@ def print_json(value: object) -> None:
 
 def print_findings(findings: Iterable[Finding]) -> None:
     """Print findings with the errors last, where the eye lands."""
-    for finding in sorted(findings, key=lambda finding: finding.level == "error"):
-        say(str(finding))
+    for finding in sorted(capped(findings, _MOST_SHOWN), key=lambda finding: finding.level == "error"):
+        say(str(shown_finding(finding)))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

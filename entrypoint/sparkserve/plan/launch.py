@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from sparkserve.base.entries import redact, secrets_of, shown
+from sparkserve.base.entries import hide_tokens, redact, secrets_of, shown, shown_words
 from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.recipes.schema import Recipe
@@ -30,8 +30,10 @@ class NodePlan:
         secrets = secrets_of(self.env)
         return {
             "rank": self.rank,
-            "argv": [shown("", word) for word in self.command or self.argv],
-            "env": {name: redact(shown(name, value), secrets) for name, value in self.env.items()},
+            "argv": shown_words(self.command or self.argv),
+            "env": {
+                hide_tokens(name): redact(shown(name, value), secrets) for name, value in self.env.items()
+            },
         }
 
 

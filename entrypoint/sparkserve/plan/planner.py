@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from sparkserve.base.entries import Entry, Source, hide_tokens, is_secret, redact, secrets_of
+from sparkserve.base.entries import Entry, Source, is_secret, secrets_of, shown_finding
 from sparkserve.base.findings import Finding, Refusal, capped, error, nearest, warning
 from sparkserve.base.paths import project_root, shipped
 from sparkserve.flags.table import FlagTable, locked_table, pinned_vllm
@@ -95,15 +95,8 @@ def _plan(
     """The plan with each finding once, and no secret in any of them."""
     entries = (*request.entries, *variables.of_recipe.values())
     secrets = secrets_of(request.inherited).union(*(secrets_of({e.name: e.value}) for e in entries))
-
-    def hide(text: str) -> str:
-        return hide_tokens(redact(text, secrets))
-
-    redacted = (
-        replace(finding, message=hide(finding.message), fix=hide(finding.fix))
-        for finding in capped(dict.fromkeys((*request.findings, *resolved.findings, *findings)))
-    )
-    return Plan(request.name, launch, tuple(redacted))
+    found = capped(dict.fromkeys((*request.findings, *resolved.findings, *findings)))
+    return Plan(request.name, launch, tuple(shown_finding(finding, secrets) for finding in found))
 
 
 def _deployment(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkserve.base.entries import Entry
+from sparkserve.base.entries import Entry, shown
 from sparkserve.base.findings import Finding, Refusal
 from sparkserve.base.paths import working_folder
 from sparkserve.plan.container_options import ContainerOptions
@@ -70,7 +70,7 @@ def read_request(
     except Refusal as refusal:
         loaded = None
         findings += refusal.findings
-    name = loaded.name if loaded else recipe_name(reference)
+    name = loaded.name if loaded else recipe_name(shown("", reference))
     kept, of_kept = read_kept(name, folder)
     entries += [*kept, *overrides]
     return Request(name, loaded, entries, inherited, passthrough, folder, [*findings, *of_kept])

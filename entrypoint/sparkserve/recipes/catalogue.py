@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sparkserve.base.entries import clip
+from sparkserve.base.entries import clip, shown
 from sparkserve.base.files import read_text
 from sparkserve.base.findings import Finding, Refusal, error, nearest, refuse
 from sparkserve.base.paths import home_folder, is_installed, project_root, shipped, working_folder
@@ -239,7 +239,7 @@ def _explain(problems: Iterable[Any], document: Document) -> Iterator[Finding]:
         elif path[0] in ("env", "settings") and problem["input"] is None:
             yield error("empty-env", f"{path[1]} is empty ({where})", "Give it a value, or delete the line.")
         else:
-            found = "" if path[0] == "env" else f" is {clip(repr(problem['input']), 80)}"
+            found = "" if path[0] == "env" else f" is {clip(shown('', repr(problem['input'])), 80)}"
             fix = f"{shipped('docs/recipes.md')} describes each key. "
             fix += "Put text that looks like a number in quotes."
             yield error("bad-recipe", f"{key}{found} ({where}): {problem['msg']}", fix)

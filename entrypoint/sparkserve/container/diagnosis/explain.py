@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from sparkserve.base.entries import shown
 from sparkserve.base.findings import Finding, error, has_errors
 from sparkserve.container.diagnosis.course import BANNERS, CLUES, MILESTONES, STARTED, Course
 from sparkserve.container.diagnosis.lines import MAX_LINE, MAX_PROCESSES, Line, parse_line, unwrapped
@@ -311,4 +312,5 @@ def explain(lines: Iterable[str]) -> list[Finding]:
     ranks = sorted(diagnosers.values(), key=Diagnoser.weight, reverse=True)
     warnings = {code: found for each in diagnosers.values() for code, found in each.warnings.items()}
     endings = [ending for each in ranks if (ending := each.findings()[len(each.warnings) :])]
-    return [*warnings.values(), *max(endings, key=has_errors, default=[])]
+    found = [*warnings.values(), *max(endings, key=has_errors, default=[])]
+    return [replace(each, message=shown("", each.message)) for each in found]
