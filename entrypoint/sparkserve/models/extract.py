@@ -15,6 +15,7 @@ _OWN_CACHE = re.compile(
     r"IsHybrid|IsAttentionFree|HasInnerState|kv_sharing_target|ChunkedLocalAttention|CrossAttention\(|"
     r"get_kv_cache_(config|groups)"
 )
+_ONLY_TRANSCRIBES = re.compile(r"supports_transcription_only\b.* = True")
 _SIZES = (
     "head_dim",
     "num_attention_heads",
@@ -50,8 +51,12 @@ def _architectures() -> dict[str, dict[str, Any]]:
             module = registry.ModelRegistry.models[name].module_name
             path = Path(vllm.__file__).parent.parent / module.replace(".", "/")
             files = path.rglob("*.py") if path.is_dir() else [path.with_suffix(".py")]
-            own_cache = "transformers" not in module and any(_OWN_CACHE.search(f.read_text()) for f in files)
-            found[name] = {"task": task, "module": module.removeprefix("vllm."), "own_cache": own_cache}
+            source = "" if "transformers" in module else "".join(file.read_text() for file in files)
+            found[name] = {
+                "task": "transcribe" if _ONLY_TRANSCRIBES.search(source) else task,
+                "module": module.removeprefix("vllm."),
+                "own_cache": bool(_OWN_CACHE.search(source)),
+            }
     return found
 
 

@@ -120,12 +120,18 @@ def require_servable(model: Description) -> None:
     """Refuse a format or an architecture that the locked vLLM lacks."""
     require_config(model)
     table, architecture = model_table(), clip(model.config.architecture or "", 100)
+    if not architecture:
+        message = f"the config.json of {model.name} names no architecture, so vLLM cannot choose its code"
+        raise refuse("unknown-architecture", message, "Name a language model in Transformers' format.")
     if model.task is None:
         fix = "Write a recipe with a newer vLLM's `image`, or with `model-impl: transformers` in its `args`."
         if last := table.removed.get(architecture):
             fix = f"vLLM {last} was the last to have it. Name that image in a recipe (`image:`)."
-        found = f"is a {architecture!r}" if architecture else "names no architecture in config.json"
-        raise refuse("unknown-architecture", f"{model.name} {found}, which vLLM {table.vllm} lacks", fix)
+        message = f"{model.name} is a {architecture!r}, which vLLM {table.vllm} lacks"
+        raise refuse("unknown-architecture", message, fix)
+    if model.task == "transcribe":
+        message = f"{model.name} only transcribes speech, and the supervisor cannot tell when that is ready"
+        raise refuse("model-format", message, "Serve it with vLLM alone.")
     if model.task == "draft":
         fix = "Run the model that it drafts for, and name it in --speculative-config."
         raise refuse("model-needs-recipe", f"{model.name} is a drafter, which cannot serve alone", fix)

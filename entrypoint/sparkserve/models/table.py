@@ -12,7 +12,7 @@ TABLE_FILE = Path(__file__).with_name("vllm.json")
 @dataclass(frozen=True)
 class Architecture:
     task: str
-    """`generate`, `embed`, `classify`, `pool` (any other pooling) or `draft`."""
+    """`generate`, `embed`, `classify`, `pool` (any other pooling), `draft` or `transcribe`."""
     module: str
     """Where vLLM implements it."""
     own_cache: bool

@@ -95,6 +95,7 @@ def test_capabilities_follow_the_model(tmp_path, capsys, config, files, capabili
     [
         ({"architectures": ["UnheardOfForCausalLM"]}, [], "unknown-architecture"),
         ({"architectures": "Qwen3ForCausalLM"}, [], "unknown-architecture"),
+        ({"architectures": ["WhisperForConditionalGeneration"]}, [], "model-format"),
         ({"architectures": ["DFlashDraftModel"]}, [], "model-needs-recipe"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "quantization-unknown"),
         ({"quantization_config": {"quant_method": "fp8"}}, ["--cpu"], "needs-gpu"),

@@ -12,6 +12,8 @@ from tests.support.simulated_spark import recipe_node
 from tests.support.tiny_deepseek import save_tokenizer
 
 CONTEXT = 100_000
+# The simulated start has no stand-in for FlashInfer's expert kernels.
+NEEDS = {"compressed": {"kv-cache-dtype": "fp8"}, "linear": {"moe-backend": "triton"}}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +25,7 @@ def test_fit_is_within_two_percent_of_vllm(tmp_path, kind, asked_of):
     (model / "config.json").write_text(json.dumps(CONFIGS[kind]))
     save_tokenizer(model, 512)
     args = {"enforce-eager": True, "max-num-seqs": 4, "max-model-len": CONTEXT}
-    args |= {"kv-cache-dtype": "fp8"} if kind == "compressed" else {}
+    args |= NEEDS.get(kind, {})
     args |= {"max-num-batched-tokens": BATCHED_TOKENS} if asked_of == "model" else {}
     (recipe := tmp_path / "r.yaml").write_text(
         json.dumps({"format": 1, "model": {"repo": str(model)}, "args": args})
