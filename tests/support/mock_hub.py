@@ -34,6 +34,7 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []  # (path, first byte)
         self.token = None  # set to gate the repository
         self.served_instead = {}  # path: wrong content
+        self.listed_sizes = {}  # path: the size to list, for a file too large to hold
         self.statuses = {}  # a path, "revision" or "tree": statuses to answer with first
         self.silences = {}  # the same: how many requests get no answer at all
         self.retry_after = None  # the header of those statuses
@@ -103,7 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
         if kind == "revision":
             return self._send(200, json.dumps({"id": REPO, "sha": commit}).encode())
         if kind == "tree":
-            return self._send_page([_listed(*file, allowed) for file in files.items()])
+            return self._send_page([_listed(*file, allowed, hub.listed_sizes) for file in files.items()])
         if not allowed:
             return self._send(401, headers={"X-Error-Code": "GatedRepo"})
         return self._send_file(commit, name, files[name])
@@ -141,9 +142,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body[:limit])
 
 
-def _listed(path, content, allowed):
-    entry = {"type": "file", "path": path, "size": len(content), "oid": _git_hash(content)}
+def _listed(path, content, allowed, sizes):
+    size = sizes.get(path, len(content))
+    entry = {"type": "file", "path": path, "size": size, "oid": _git_hash(content)}
     if _is_large(path):
         digest = _digest(path, content) if allowed else "*" * 64
-        entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
+        entry["lfs"] = {"oid": digest, "size": size, "pointerSize": 130}
     return entry

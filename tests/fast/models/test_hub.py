@@ -57,6 +57,13 @@ def test_a_context_past_the_limit_is_refused_before_the_weights(hub, tmp_path, c
     assert "model.safetensors" not in dict(hub.downloads)
 
 
+@pytest.mark.parametrize("words", [[], ["--cpu"]])
+def test_a_model_too_large_for_the_machine_is_refused_before_the_weights(hub, capsys, words):
+    hub.listed_sizes["model.safetensors"] = 20 * 10**12
+    assert errors(reported(capsys, "run", REPO, "-d", *words)[1]) == ["weights-do-not-fit"]
+    assert "model.safetensors" not in dict(hub.downloads)
+
+
 def test_the_entrypoint_takes_a_model_as_its_recipe(hub, monkeypatch):
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_121a")
     monkeypatch.setenv("RECIPE", REPO)
