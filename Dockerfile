@@ -32,7 +32,7 @@ ENV PATH=/opt/venv/bin:$PATH \
 # One layer, not COPY and RUN: some storage drivers walk the whole image for each layer.
 RUN --mount=target=/build cp -RL /build /opt/sparkserve \
     && PYTHONPATH=/opt/sparkserve/entrypoint python -B -m sparkserve.image.finish demo "$BASE_ID"
-ENTRYPOINT ["/opt/venv/bin/python", "-m", "sparkserve", "entrypoint"]
+ENTRYPOINT ["/opt/venv/bin/python", "-P", "-m", "sparkserve", "entrypoint"]
 
 
 FROM ${SPARK_BASE_IMAGE} AS spark-system
@@ -66,4 +66,4 @@ ENV PATH=/opt/venv/bin:/usr/local/cuda/bin:$PATH \
     NVIDIA_DISABLE_REQUIRE=1
 RUN --mount=target=/build cp -RL /build /opt/sparkserve \
     && PYTHONPATH=/opt/sparkserve/entrypoint python -B -m sparkserve.image.finish spark "$BASE_ID"
-ENTRYPOINT ["/opt/venv/bin/python", "-m", "sparkserve", "entrypoint"]
+ENTRYPOINT ["/opt/venv/bin/python", "-P", "-m", "sparkserve", "entrypoint"]

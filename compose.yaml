@@ -73,7 +73,7 @@ x-server: &server
   stop_grace_period: 30s
   healthcheck:
     # It waits out the first boot, hence the long timeout.
-    test: [CMD, python, -m, sparkserve.container.health]
+    test: [CMD, python, -P, -m, sparkserve.container.health]
     interval: 10s
     timeout: 24h
     retries: 1
@@ -113,7 +113,7 @@ services:
     restart: unless-stopped
     labels:
       sparkserve.recipe: ${RECIPE:-qwen3-4b}
-    gpus: all
+    gpus: [{count: all}]  # the short form, `gpus: all`, needs Compose 2.33
     shm_size: 16g
     ulimits:
       memlock: -1

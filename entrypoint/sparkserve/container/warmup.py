@@ -68,7 +68,7 @@ def warm_up(names: Sequence[str], environ: Mapping[str, str]) -> list[Finding]:
         jobs = min(compile_jobs(_BYTES_PER_JOB, environ), _MOST_JOBS)
     except Refusal as refusal:
         return list(refusal.findings)
-    command = [sys.executable, "-m", "sparkserve.container.warmup", *dict.fromkeys(names)]
+    command = [sys.executable, "-P", "-m", "sparkserve.container.warmup", *dict.fromkeys(names)]
     env = {**environ, "MAX_JOBS": str(jobs)}
     status = subprocess.run(command, env=env, stdin=subprocess.DEVNULL).returncode
     if not status:

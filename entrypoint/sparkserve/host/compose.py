@@ -30,7 +30,7 @@ from sparkserve.protocol.spec import spec_environment
 from sparkserve.settings.general import FLAG_SETTINGS
 from sparkserve.weights.source import hf_home, hub_cache
 
-OLDEST_COMPOSE = (2, 33)  # for `gpus: all`
+OLDEST_COMPOSE = (2, 30)  # for `gpus` and `post_start`
 COMPILE_VOLUME = "sparkserve-compile-cache"
 NO_BUILDX = warning(
     "buildx-missing",

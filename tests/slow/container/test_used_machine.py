@@ -31,6 +31,7 @@ def leave_as_a_root_container_would(home):
 def project(demo_image, tmp_path_factory):
     compose = Compose(tmp_path_factory.mktemp("compose"))
     (compose.checkout / "mine.yaml").write_text(RECIPE)
+    (compose.checkout / "json.py").write_text("raise SystemExit('a script of the user was imported')")
     mounts = scripted_mounts(engine := tmp_path_factory.mktemp("engine"))
     compose.engine = engine
     (compose.checkout / "compose.override.yaml").write_text(
