@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import requests
 
@@ -54,10 +55,15 @@ class ScriptedNative:
     def run(self, *more, status=0):
         return self.cli.run("run", *self.words(*more), status=status, timeout=120)
 
-    def spawn(self, *more, detach=True):
+    @contextmanager
+    def spawn(self, *more, detach=True, stderr=subprocess.PIPE):
         argv = self.cli.argv("run", *(word for word in self.words(*more) if detach or word != "-d"))
         argv = ["env", "--default-signal=HUP", *argv]  # the tests may run under nohup
-        return subprocess.Popen(argv, env=self.cli.env, cwd=self.folder, stderr=subprocess.PIPE, text=True)
+        with subprocess.Popen(argv, env=self.cli.env, cwd=self.folder, stderr=stderr, text=True) as launcher:
+            try:
+                yield launcher
+            finally:
+                launcher.kill()  # after a failed assertion it would wait for as long as its fault lasts
 
     @property
     def state(self):

@@ -1,5 +1,6 @@
 """Messages and progress on standard error: a bar on a terminal, an occasional line in a log."""
 
+import os
 import sys
 import threading
 import time
@@ -28,7 +29,17 @@ _LONGEST_INTERVAL = 30.0
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Write a message. A reader that has left, as `tee` does at Ctrl-C, must not end the work halfway."""
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        silence(sys.stderr.fileno())
+
+
+def silence(descriptor: int) -> None:
+    """Discard all that is written to a descriptor whose reader is gone."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
 
 
 def format_size(size: float) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -57,14 +57,20 @@ def request_from(
     *,
     reach: "Reach" = "cache-first",
     report: Say | None = None,
+    before_lookup: Callable[[str], None] | None = None,
 ) -> Request:
-    """Read the settings and the recipe. For a model's name, a recipe is made: see `with_model_recipe`."""
+    """Read the settings and the recipe. For a model's name, a recipe is made: see `with_model_recipe`.
+
+    That may wait for the Hub, so `before_lookup` is first given the recipe's name.
+    """
     request = read_request(
         reference, host_environment(), env_file=args.config, overrides=args.overrides, passthrough=passthrough
     )
     if request.loaded is None:
-        from sparkserve.models.lookup import with_model_recipe
+        from sparkserve.models.lookup import model_in, with_model_recipe
 
+        if before_lookup and model_in(request, reference):
+            before_lookup(request.name)
         request = with_model_recipe(request, reference, reach=reach, report=report)
     return replace(request, look_at_paths=True)
 

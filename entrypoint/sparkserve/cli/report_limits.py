@@ -9,7 +9,7 @@ import psutil
 from sparkserve.base.console import format_size
 from sparkserve.base.findings import Refusal, error
 from sparkserve.cli.output import say
-from sparkserve.cli.serving import boot_progress, handle_endings, say_if_heard
+from sparkserve.cli.serving import boot_progress, handle_endings
 from sparkserve.host import fetch, history, servers
 from sparkserve.host.control import stop_server
 from sparkserve.host.kernel_benchmark import NEEDED_BYTES, run_kernel_benchmark
@@ -54,7 +54,7 @@ def with_kernels(report: Report, name: str, *, may_pause: bool) -> Report:
         with ExitStack() as afterwards:
             if may_pause and server.running and not _has_room():
                 handle_endings(detach=False)
-                afterwards.enter_context(borrowing(name, say=say_if_heard, progress=boot_progress))
+                afterwards.enter_context(borrowing(name, say=say, progress=boot_progress))
                 say(f"Stopping {name} for the kernels' benchmark.")
                 if problems := stop_server(name)[1]:
                     raise Refusal(*problems)

@@ -3,8 +3,9 @@
 import argparse
 import shlex
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from sparkserve.base.entries import shown
 from sparkserve.base.findings import has_errors
@@ -30,8 +31,22 @@ def execute(args: argparse.Namespace) -> int:
         return status
     if (args.discover or args.show_env) and args.recipe is None:
         return 0
+    with ExitStack() as claimed:
+        return _run(args, claimed)
 
-    request = request_of(args)
+
+def _claim(args: argparse.Namespace, claimed: ExitStack, name: str) -> None:
+    """From here until the server answers, `status` shows this start and `stop` cancels it."""
+    if not (args.dry_run or args.build_only or args.download_only):
+        from sparkserve.cli.serving import handle_endings
+        from sparkserve.host import claim
+
+        handle_endings(args.daemon)
+        claimed.enter_context(claim.starting(name))
+
+
+def _run(args: argparse.Namespace, claimed: ExitStack) -> int:
+    request = request_of(args, partial(_claim, args, claimed))
     only_fetching = args.build_only or args.download_only
     # A start does not trust what an earlier one saw: the tag or a mod may have changed since.
     request = replace(request, image="remembered" if args.dry_run else "unseen")
@@ -49,31 +64,31 @@ def execute(args: argparse.Namespace) -> int:
             source.ask_about_scripts(plan)
     if args.dry_run or not plan.ok:
         return _report(plan, args)
-    return _fetch_and_serve(request, plan, args)
+    _claim(args, claimed, plan.name)
+    return _fetch_and_serve(request, plan, args, claimed)
 
 
-def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> int:
+def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace, claimed: ExitStack) -> int:
     from sparkserve.cli import selftest  # a dry run does not pay for these imports
-    from sparkserve.host import claim, fetch
+    from sparkserve.host import fetch
 
     only_fetching, afresh = args.build_only or args.download_only, args.force_build
-    with nullcontext() if only_fetching else claim.starting(plan.name):  # `stop` cancels these steps too
-        if plan.accepted().recipe.needs_container and (args.build_only or not args.download_only):
-            request = fetch.look_at_image(
-                request, plan.accepted(), starting=not only_fetching, afresh=afresh, say=say
-            )
-            if not (plan := with_model_checks(make_plan(request))).ok:
-                return _report(plan, args)
-            afresh = afresh and not plan.accepted().recipe.needs_container
-        launch, result = plan.accepted(), plan.as_json()
-        print_findings(plan.findings)
-        if args.download_only or not args.build_only:
-            selftest.offer(request, launch, native=args.native, may_ask=not args.json)
-        if args.build_only or afresh:
-            result["image"] = fetch.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
-        if args.download_only or args.force_download:
-            check_before_download(launch, say)
-            fetch.download(launch, say, afresh=args.force_download)
+    if plan.accepted().recipe.needs_container and (args.build_only or not args.download_only):
+        request = fetch.look_at_image(
+            request, plan.accepted(), starting=not only_fetching, afresh=afresh, say=say
+        )
+        if not (plan := with_model_checks(make_plan(request))).ok:
+            return _report(plan, args)
+        afresh = afresh and not plan.accepted().recipe.needs_container
+    launch, result = plan.accepted(), plan.as_json()
+    print_findings(plan.findings)
+    if args.download_only or not args.build_only:
+        selftest.offer(request, launch, native=args.native, may_ask=not args.json)
+    if args.build_only or afresh:
+        result["image"] = fetch.prepare_engine(launch, want_native=args.native, afresh=afresh, say=say)
+    if args.download_only or args.force_download:
+        check_before_download(launch, say)
+        fetch.download(launch, say, afresh=args.force_download)
     if only_fetching:
         say(f"{launch.name} is prepared on this machine. A start copies what other nodes lack.")
         if args.json:
@@ -84,7 +99,9 @@ def _fetch_and_serve(request: Request, plan: Plan, args: argparse.Namespace) -> 
 
     from sparkserve.cli.serving import serve
 
-    return serve(request, plan, native=args.native, detach=args.daemon, as_json=args.json)
+    return serve(
+        request, plan, native=args.native, detach=args.daemon, as_json=args.json, on_answer=claimed.close
+    )
 
 
 def _report(plan: Plan, args: argparse.Namespace) -> int:

@@ -209,7 +209,7 @@ def _our_spelling(word: str, parser: argparse.ArgumentParser) -> str | None:
     return starts.popitem()[1] if len(starts) == 1 else None
 
 
-def request_of(args: argparse.Namespace) -> Request:
+def request_of(args: argparse.Namespace, before_lookup: Callable[[str], None] | None = None) -> Request:
     more = [
         Entry(SETTING_OF_VALUE[key], value, "-o", Source.OPTION)
         for key, value in args.values
@@ -227,6 +227,7 @@ def request_of(args: argparse.Namespace) -> Request:
         args.passthrough,
         reach="cache" if args.dry_run else "hub",
         report=say,
+        before_lookup=before_lookup,
     )
     limits = {key: getattr(args, key) * unit for key, unit in _LIMITS.values() if getattr(args, key)}
     return replace(

@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
+from sparkserve.base.console import silence
 from sparkserve.base.findings import Refusal
 from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.status_line import status_line
-from sparkserve.host import servers
+from sparkserve.host import claim, servers
 from sparkserve.host.cluster import ranks
 from sparkserve.host.control import Serving, Show, start_server, stop_server
 from sparkserve.host.waiting import Started, follow_log
@@ -27,11 +27,22 @@ from sparkserve.protocol.state import State, boot_logs, describe
 _PEER_PATIENCE = 45
 
 
-def serve(request: Request, plan: Plan, *, native: bool, detach: bool, as_json: bool) -> int:
+def serve(
+    request: Request,
+    plan: Plan,
+    *,
+    native: bool,
+    detach: bool,
+    as_json: bool,
+    on_answer: Callable[[], None] = lambda: None,
+) -> int:
     """Start the plan and print where it answers. Unless `detach`, then show its log until it ends."""
-    start = partial(
-        start_server, plan.accepted(), request, want_native=native, say=say, progress=boot_progress
-    )
+
+    def start() -> Serving:
+        serving = start_server(plan.accepted(), request, want_native=native, say=say, progress=boot_progress)
+        on_answer()
+        return serving
+
     return show_start(start, plan, detach=detach, as_json=as_json)
 
 
@@ -60,26 +71,19 @@ def show_start(start: Callable[[], Serving], plan: Plan, *, detach: bool, as_jso
 
 
 def handle_endings(detach: bool) -> None:
-    """Take SIGTERM as Ctrl-C. A closed terminal is the same, except that a detached start goes on."""
+    """Take SIGTERM as Ctrl-C. A closed terminal is the same, but a detached start or a rollback goes on."""
     terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
 
     def hang_up(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the shell sends one, and the kernel another
         for descriptor in terminals:  # writing there would now fail, halfway through a change
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        if not detach:
+            silence(descriptor)
+        if not (detach or claim.is_undoing()):
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, hang_up)
-
-
-def say_if_heard(message: str) -> None:
-    """Say something that must not end the work if its reader has left, as `tee` does at Ctrl-C."""
-    try:
-        say(message)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextmanager

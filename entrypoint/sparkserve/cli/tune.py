@@ -12,7 +12,7 @@ from sparkserve.cli.comparing import conclude
 from sparkserve.cli.options import request_from
 from sparkserve.cli.output import agrees, is_interactive, print_findings, print_json, say
 from sparkserve.cli.probing import check_writable, write
-from sparkserve.cli.serving import boot_progress, handle_endings, say_if_heard
+from sparkserve.cli.serving import boot_progress, handle_endings
 from sparkserve.cli.trials import Candidate, plan_trials, run_trial
 from sparkserve.cli.tune_options import configure as configure
 from sparkserve.cli.tune_options import parse as parse
@@ -135,7 +135,7 @@ def execute(args: argparse.Namespace) -> int:
     handle_endings(detach=False)
     findings: list[Finding] = []
     try:
-        with borrowing(name, say=say_if_heard, progress=boot_progress) as earlier:
+        with borrowing(name, say=say, progress=boot_progress) as earlier:
             try:
                 tuning.run(earlier)
             except KeyboardInterrupt:

@@ -22,6 +22,10 @@ STOP_LOCK = "stop.lock"
 _POLL = 0.1
 _CANCEL_PATIENCE = 120
 
+_claims: dict[tuple[int, str], Callable[[], None]] = {}
+"""This process's starts, by thread and recipe."""
+_undoing = threading.Event()
+
 
 class Cancelled(KeyboardInterrupt):
     """`stop` has cancelled this start. It unwinds as Ctrl-C does, and leaves `starting` as a refusal."""
@@ -42,8 +46,12 @@ def starting(name: str) -> Iterator[Callable[[], None]]:
     """Be the recipe's only launcher, until the block ends or a `stop` cancels it.
 
     The main thread is interrupted wherever it is. Any other must call the yielded function between its steps.
+    A block inside another for the same recipe joins it.
     """
-    folder = state_root() / name
+    folder, key = state_root() / name, (threading.get_ident(), name)
+    if key in _claims:
+        yield _claims[key]
+        return
     while is_held(folder / STOP_LOCK):  # a stop that came first is not meant for this start
         time.sleep(_POLL)
     try:
@@ -51,10 +59,27 @@ def starting(name: str) -> Iterator[Callable[[], None]]:
             _watching(folder / STOP_LOCK) as heed_stop,
             exclusive(folder / START_LOCK, f"starting {name}"),
         ):
+            _claims[key] = heed_stop
             yield heed_stop
     except Cancelled:
         message = f"`sparkserve stop` cancelled the start of {name}"
         raise refuse("cancelled", message, "Start it again when you want it.") from None
+    finally:
+        _claims.pop(key, None)
+
+
+@contextmanager
+def undoing() -> Iterator[None]:
+    """Mark the bringing back of an earlier server, which a closed terminal must not cut short."""
+    _undoing.set()
+    try:
+        yield
+    finally:
+        _undoing.clear()
+
+
+def is_undoing() -> bool:
+    return _undoing.is_set()
 
 
 @contextmanager
@@ -86,11 +111,15 @@ def _watching(stop_lock: Path) -> Iterator[Callable[[], None]]:
     interruptible = threading.current_thread() is threading.main_thread()
     heeded, older = False, psutil.Process().children(recursive=True)
 
-    def heed_stop(*_: object) -> None:
+    def heed_stop() -> None:
         nonlocal heeded
-        if asked.is_set() and not heeded and not over.is_set():
-            heeded = True  # once only, so that the cleaning up is not cut short
+        if asked.is_set() and not over.is_set():
+            heeded = True
             raise Cancelled
+
+    def on_signal(*_: object) -> None:
+        if not heeded:  # or the cleaning up would be cut short
+            heed_stop()
 
     def watch(thread: int) -> None:
         while not over.wait(_POLL):
@@ -103,7 +132,7 @@ def _watching(stop_lock: Path) -> Iterator[Callable[[], None]]:
 
     with ExitStack() as stack:
         if interruptible:
-            stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, heed_stop))
+            stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, on_signal))
         watcher = threading.Thread(target=watch, args=[threading.get_ident()], daemon=True)
         watcher.start()
         stack.callback(watcher.join)

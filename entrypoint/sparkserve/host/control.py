@@ -116,14 +116,14 @@ def _change(prepared: Prepared, caller: _Caller, roll_back: bool) -> Serving:
         causes = _findings(problem)
         if earlier is None:
             raise Refusal(*causes) from None
-    except KeyboardInterrupt as interruption:
-        _end_attempt(name, caller.say)
-        if earlier and not isinstance(interruption, claim.Cancelled):
-            caller.say(f"\nCancelled. Bringing the earlier launch of {name} back; Ctrl-C gives that up.")
+    except (KeyboardInterrupt, Exception) as problem:  # even a fault of our own must not cost the server
+        if earlier is None or isinstance(problem, claim.Cancelled):
+            _end_attempt(name, caller.say)
+        else:
             say_as_warnings(_bring_back(earlier, caller), caller.say)
         raise
     first = next((each for each in causes if each.level == "error"), causes[0])
-    caller.say(f"The new start failed: {first.message}\nBringing the earlier launch of {name} back.")
+    caller.say(f"The new start failed: {first.message}")
     raise Refusal(*causes, *_bring_back(earlier, caller))
 
 
@@ -131,7 +131,8 @@ def _bring_back(earlier: StoredLaunch, caller: _Caller) -> list[Finding]:
     """Boot the launch that a failed or cancelled one replaced, and say how that went."""
     name = earlier.launch.name
     try:
-        with _in_folder_of(earlier):
+        with claim.undoing(), _in_folder_of(earlier):
+            caller.say(f"Bringing the earlier launch of {name} back; Ctrl-C gives that up.")
             _end_attempt(name, caller.say)
             staged = start.stage(start.prepare_stored(earlier, caller.say, caller.warn), caller.say)
             serving = _boot(staged, caller)

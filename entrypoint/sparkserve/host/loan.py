@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from sparkserve.base.console import Say
 from sparkserve.base.files import exclusive, write_atomically
 from sparkserve.base.findings import Refusal, error, refuse
-from sparkserve.host import control, servers
+from sparkserve.host import claim, control, servers
 from sparkserve.host.cluster.steps import say_as_warnings
 from sparkserve.host.history import History, StoredLaunch, history_file, read_history, write_history
 from sparkserve.plan.request import Request
@@ -64,7 +64,8 @@ def borrowing(name: str, *, say: Say, progress: control.Progress) -> Iterator[St
         finally:
             write_history(name, loan.history)
             path.unlink(missing_ok=True)
-            _give_back(name, wanted, say, progress)
+            with claim.undoing():
+                _give_back(name, wanted, say, progress)
 
 
 def _loan_file(name: str) -> Path:

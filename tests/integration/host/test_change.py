@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import shutil
 import signal
 import socket
@@ -119,6 +120,30 @@ def test_ctrl_c_in_the_new_boot_brings_the_earlier_launch_back(serving):
     assert serving.served_name(KEY) == "good"
 
 
+def test_ctrl_c_that_also_ends_the_reader_of_its_messages_brings_it_back(serving):
+    """As in `run ... 2>&1 | tee log`."""
+    before = serving.state.launch_id
+    with serving.spawn(script(stall="Loading model")) as launcher:
+        eventually(lambda: serving.state.launch_id != before and serving.state.phase == "weights", 60)
+        launcher.stderr.close()
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.wait(120) == 130
+    assert serving.served_name(KEY) == "good"
+
+
+def test_a_terminal_that_closes_does_not_end_a_rollback(serving):
+    outer, terminal = pty.openpty()
+    with serving.spawn(script(exit=1), detach=False, stderr=terminal) as launcher:
+        os.close(terminal)
+        said = b""
+        while b"Bringing the earlier launch" not in said:
+            said += os.read(outer, 4096)
+        launcher.send_signal(signal.SIGHUP)
+        os.close(outer)
+        assert launcher.wait(120) == 1
+    assert serving.served_name(KEY) == "good"
+
+
 def test_restart_boots_what_answered_whatever_became_of_the_files(native):
     assert "[no-earlier-launch]" in native.cli.run("restart", NAME, status=1).stderr
     native.run("-eSERVED_MODEL_NAME=first")
@@ -146,18 +171,18 @@ def test_failures_name_their_recipes_until_stop_clears_them(native):
     assert [entry["recipe"] for entry in native.cli.json("status")] == ["other"]
 
 
-@pytest.mark.parametrize("options", [(), ("--force-download",)])
-def test_stop_cancels_a_start_that_waits_for_its_weights(native, options):
+@pytest.mark.parametrize(("by_name", "options"), [(False, ()), (False, ("--force-download",)), (True, ())])
+def test_stop_cancels_a_start_that_waits_for_the_hub(native, by_name, options):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
-        native.recipe = native.write_recipe(NAME, "some/model")
+        native.recipe = f"some/{NAME}" if by_name else native.write_recipe(NAME, "some/model")
         silent_hub.settimeout(60)
         hub = f"-eHF_ENDPOINT=http://127.0.0.1:{silent_hub.getsockname()[1]}"
         with native.spawn(hub, *options) as launcher, silent_hub.accept()[0]:
             assert "preparing" in native.cli.run("status").stdout
-            assert native.cli.run("stop", NAME).stdout == f"Stopped {NAME}.\n"
+            assert native.cli.run("stop", native.recipe).stdout.endswith(f"{NAME}.\n")
             said = launcher.communicate(timeout=60)[1]
     assert launcher.returncode == 1 and "[cancelled]" in said, said
-    assert native.state is None
+    assert native.cli.json("status") == []
 
 
 def test_stop_in_a_changes_boot_brings_nothing_back(native):
