@@ -19,13 +19,14 @@ from sparkserve.plan.launch import NodePlan, flag_value
 from sparkserve.protocol import other_image, user
 from sparkserve.protocol.record import Record, engine_versions, write_record
 from sparkserve.protocol.spec import NodeSpec
+from sparkserve.weights.access import without_closed_token
 
 
 def make_job(order: NodeSpec, given: Mapping[str, str], folder: Path, compile_cache: Path, say: Say) -> Job:
     build = read_build_info()
     say(f"Starting {order.name}. Fingerprint: {build.fingerprint}")
     env = {name: value for name, value in given.items() if name not in ("API_KEY", "EXTRA_VLLM_ARGS")}
-    env |= cache_variables(compile_cache, build.cache_key, env)
+    env |= cache_variables(compile_cache, build.cache_key, env) | without_closed_token(env)
     image, gpu = order.recipe.image, order.recipe.device == "gpu"
     if image:  # whose vLLM has its own demands on the driver
         env |= other_image.engine_variables(order.recipe, env)

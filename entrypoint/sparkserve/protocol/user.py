@@ -37,7 +37,9 @@ def become_user() -> Path:
     if os.geteuid() == 0 and uid != 0:
         os.chown(own, uid, gid)
         os.chown(RUN, uid, gid)  # from a container's second start on, runc ignores this tmpfs's mode
-        for mount in (HF_HOME / "hub", HF_HOME, STATE):
+        locks = HF_HOME / "hub/.locks"  # where the engine's own downloads write
+        inner = [locks] if locks.is_dir() and not locks.is_symlink() else []
+        for mount in (*inner, HF_HOME / "hub", HF_HOME, STATE):
             # Docker makes a missing folder for root, and root containers fill it. The files stay root's.
             info = mount.stat()
             shared = info.st_mode & 0o003 == 0o003 or (info.st_gid == gid and info.st_mode & 0o030 == 0o030)

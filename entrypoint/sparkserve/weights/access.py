@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sparkserve.base.findings import Refusal, refuse
 from sparkserve.weights.cache import RepoCache
-from sparkserve.weights.source import hf_home
+from sparkserve.weights.source import hf_home, token_file
 
 HOST_HF_HOME, HOST_HUB_CACHE = "HOST_HF_HOME", "HOST_HUB_CACHE"
 """In a container, the host's names for these two folders. compose.yaml sets them."""
@@ -31,6 +31,17 @@ def permission_explained(cache: RepoCache, env: Mapping[str, str]) -> Iterator[N
         if problem.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         raise _refusal(cache, env, problem) from problem
+
+
+def without_closed_token(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that hide a token that root saved. huggingface_hub fails on one that it cannot read."""
+    try:
+        token_file(env).open("rb").close()
+    except PermissionError:
+        return {"HF_TOKEN_PATH": os.devnull}
+    except (FileNotFoundError, NotADirectoryError):
+        pass  # nobody has logged in
+    return {}
 
 
 def chown_command(folder: str) -> str:

@@ -1,5 +1,6 @@
 """Which weights are wanted, and what the environment says about the Hugging Face cache and the Hub."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ def hub_token(env: Mapping[str, str]) -> str | None:
     token = env.get("HF_TOKEN") or env.get("HUGGING_FACE_HUB_TOKEN")
     origin = "HF_TOKEN"
     if not token:
-        path = _expand(env["HF_TOKEN_PATH"], env) if env.get("HF_TOKEN_PATH") else hf_home(env) / "token"
+        path = token_file(env)
         origin = str(path)
         try:
             token = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -73,6 +74,11 @@ def hub_token(env: Mapping[str, str]) -> str | None:
             "Copy the token again from https://huggingface.co/settings/tokens.",
         )
     return token or None
+
+
+def token_file(env: Mapping[str, str]) -> Path:
+    """Where `hf auth login` saves its token."""
+    return _expand(env["HF_TOKEN_PATH"], env) if env.get("HF_TOKEN_PATH") else hf_home(env) / "token"
 
 
 def is_on(env: Mapping[str, str], name: str) -> bool:
@@ -90,4 +96,4 @@ def hf_home(env: Mapping[str, str]) -> Path:
 def _expand(text: str, env: Mapping[str, str]) -> Path:
     if text.partition("/")[0] == "~" and env.get("HOME"):
         text = env["HOME"] + text[1:]
-    return Path(text).expanduser().absolute()
+    return Path(os.path.expanduser(text)).absolute()

@@ -1,11 +1,14 @@
+import os
 import re
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from sparkserve.base import console
 from sparkserve.base.findings import Refusal
+from sparkserve.weights.access import without_closed_token
 from sparkserve.weights.files import absent_shards
 from sparkserve.weights.source import Weights, hub_cache, hub_token
 
@@ -37,6 +40,15 @@ def test_a_mangled_token_is_refused_without_showing_it():
     with pytest.raises(Refusal) as caught:
         hub_token({"HF_TOKEN": "hf_abc def"})
     assert "HF_TOKEN" in str(caught.value) and "hf_abc" not in str(caught.value)
+
+
+def test_only_a_token_that_cannot_be_read_is_hidden_from_the_engine(tmp_path):
+    env = {"HF_HOME": str(tmp_path)}
+    assert without_closed_token(env) == {}
+    (tmp_path / "token").write_text("hf_mine")
+    assert without_closed_token(env) == {}
+    with mock.patch.object(Path, "open", side_effect=PermissionError):  # root, who may run this, reads all
+        assert without_closed_token(env) == {"HF_TOKEN_PATH": os.devnull}
 
 
 def test_shards_may_count_from_zero():

@@ -62,12 +62,13 @@ def compose(project, tmp_path):
 def test_a_cache_that_is_roots_serves_a_new_model_and_roots_files_stay_roots(compose):
     compose("up", "--wait")
     owners = {path.name: path.stat().st_uid for path in (compose.home / "hub").iterdir()}
-    assert owners == {"models--org--model": UID, "models--other--model": 0, ".locks": 0}
+    assert owners == {"models--org--model": UID, "models--other--model": 0, ".locks": UID}
     assert (compose.home / "token").stat().st_uid == 0
     env = json.loads((compose.engine / "boot-1.json").read_text())["env"]
-    compose(
-        "exec", f"--user={UID}", "vllm", "touch", f"{env['HF_MODULES_CACHE']}/a", f"{env['HF_XET_CACHE']}/a"
-    )
+    as_engine = ("exec", f"--user={UID}", *(f"-e{name}={env[name]}" for name in env if "HF_" in name), "vllm")
+    compose(*as_engine, "touch", f"{env['HF_MODULES_CACHE']}/a", f"{env['HF_XET_CACHE']}/a")
+    own_download = f"import huggingface_hub as hub; hub.hf_hub_download('{REPO}-draft', 'config.json')"
+    compose(*as_engine, "env", "-u", "HF_HUB_OFFLINE", "python", "-P", "-c", own_download)
 
 
 def test_a_closed_folder_with_other_uses_is_refused_with_a_command_that_works_and_nothing_loops(compose):

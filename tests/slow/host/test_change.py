@@ -17,6 +17,7 @@ def user(demo_image):
     if os.getuid():
         pytest.skip("a state disk that can be filled needs root")
     with ordinary_user() as user:
+        (user.hub.parent / "token").touch(0o600)  # root's, as after a login in a root container
         user.cli.state.mkdir()
         options = f"size=8m,uid={user.uid}"
         subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", user.cli.state], check=True)
