@@ -20,8 +20,9 @@ KeyPath = tuple[str | int, ...]
 
 
 _TAG = "tag:yaml.org,2002:"
-_EXPONENT = re.compile(r"[-+]?(?:0|[1-9][0-9]*)(?:\.[0-9]*)?[eE][-+]?[0-9]+$")
-_OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[0-9_]|.*:")
+_EXPONENT = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]+$")
+_STAYS_TEXT = re.compile(r"[-+]?0[0-9_]|.*:|.{100}")
+"""Octal, base 60, and more digits than any count has."""
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -39,7 +40,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         try:
             if not isinstance(node, yaml.ScalarNode) or kind not in ("int", "float", "bool", "timestamp"):
                 return super().construct_object(node, deep)
-            if self.as_text or kind == "timestamp" or _OCTAL_OR_BASE_60.match(node.value):
+            if self.as_text or kind == "timestamp" or _STAYS_TEXT.match(node.value):
                 return node.value
             value = super().construct_object(node, deep)
         except (ValueError, LookupError, TypeError):
@@ -53,7 +54,7 @@ class Dumper(yaml.SafeDumper):
 
 
 for _side in (_Loader, Dumper):
-    _side.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+0123456789"))
+    _side.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from sparkserve.host.doctor.drop_caches import drop_caches
 from sparkserve.host.doctor.facts import Docker, HostFacts, Load
 from sparkserve.host.doctor.judge import Needs
 from sparkserve.settings.resolve import resolve_settings
+from sparkserve.settings.rules import check_folders
 from sparkserve.weights.pagecache import release_pages
 from sparkserve.weights.source import hub_cache
 
@@ -44,7 +45,8 @@ def execute(args: argparse.Namespace) -> int:
         say("Dropped the page cache.")
     needs = Needs(port=settings.PORT, bind_address=settings.BIND_ADDRESS)
     checkup = full_checkup(env, needs, load=not args.no_load)
-    checkup = replace(checkup, findings=(*request.findings, *resolved.findings, *checkup.findings))
+    of_settings = (*request.findings, *resolved.findings, *check_folders(resolved.entries.values()))
+    checkup = replace(checkup, findings=(*of_settings, *checkup.findings))
     if args.json:
         print_json(checkup.as_json())
     else:

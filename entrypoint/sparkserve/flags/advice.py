@@ -43,6 +43,15 @@ _RENAMED_FLAGS = {
     "--top-p": "--override-generation-config.top_p VALUE",
     "--top-k": "--override-generation-config.top_k VALUE",
     "--max-tokens": "--override-generation-config.max_new_tokens VALUE",
+    "--min-p": "--override-generation-config.min_p VALUE",
+    "--repetition-penalty": "--override-generation-config.repetition_penalty VALUE",
+    "--presence-penalty": "--override-generation-config.presence_penalty VALUE",
+    "--speculative-method": "--speculative-config.method VALUE",
+    "--speculative-draft-tensor-parallel-size": "--speculative-config.draft_tensor_parallel_size VALUE",
+    "--json-model-override-args": "--hf-overrides 'VALUE'",
+    "--moe-runner-backend": "--moe-backend VALUE",
+    "--page-size": "--block-size VALUE",
+    "--pp-size": "--pipeline-parallel-size VALUE",
     "--alias": "--served-model-name VALUE",
     "--tp": "--tensor-parallel-size VALUE",
     "--tp-size": "--tensor-parallel-size VALUE",
@@ -188,13 +197,17 @@ def for_key(key: str, known: Iterable[str]) -> str:
     return fix if today in (keys := list(known)) else suggest(key, keys)
 
 
+def renamed_value(flag: str, value: str) -> str | None:
+    return _RENAMED_VALUES.get(flag, {}).get(value.lower())
+
+
 def for_value(flag: str, value: str) -> str | None:
     """The fix for a flag's value that other tools or forks use."""
     if _FORK_VALUE.fullmatch(value):
         return (
             "Only a fork of vLLM supplies it: keep it on that fork's image, and remove the flag on any other."
         )
-    if today := _RENAMED_VALUES.get(flag, {}).get(value.lower()):
+    if today := renamed_value(flag, value):
         return f"Write `{flag} {today}` in its place."
     return _VALUES.get((flag, value.lower()))
 
@@ -207,6 +220,12 @@ def for_bad_json(text: str) -> str:
     if re.search(r'": *(True|False|None)\b', text):
         return "Write true, false and null, as JSON spells them."
     return """Use straight double quotes inside and single quotes around it, like '{"key": "value"}'."""
+
+
+def renamed_flag(name: str, value: str) -> str | None:
+    """Today's words for a flag that takes a value."""
+    today = _RENAMED_FLAGS.get(name, "")
+    return today.replace("VALUE", value) if "VALUE" in today else _RENAMED_FLAGS.get(f"{name} {value}")
 
 
 def for_removed_flag(name: str, value: str) -> str | None:

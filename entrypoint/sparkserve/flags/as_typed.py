@@ -11,6 +11,7 @@ _SWITCH_KEY = re.compile(
     r"|thinking|think|truncate|normalize|causal|tie|bias|strict|verbose|debug|return|output|preserve|clear|drop"
     r"|low_effort|interleaved)(_|$)"
 )
+_NAME_KEY = re.compile(r"(^|_)(name|version|model|tag|id)$")
 TEXT_KEY = re.compile(r"(^|_)(mode|level|type|format|backend|lang|language|locale|name|(?<!low_)effort)$")
 
 
@@ -47,12 +48,18 @@ def for_flag(key: str, value: Any, text: Any, table: FlagTable) -> Any:
     return as_spelt(value, text) if takes_text(flag) else value
 
 
+def _is_name(key: str, number: float, text: str) -> bool:
+    return bool(_NAME_KEY.search(key)) and str(number) != text
+
+
 def _in_json(key: str, value: Any, text: Any, flag: Flag | None) -> Any:
-    """Numbers stay numbers. `yes` and `no` are switches only under a key that takes one."""
+    """Numbers stay numbers, but for a name or a revision. `yes` and `no` are switches only where one fits."""
     if isinstance(value, dict):
         return {inner: _in_json(str(inner), item, text[inner], flag) for inner, item in value.items()}
     if isinstance(value, list):
         return [_in_json(key, item, spelt, flag) for item, spelt in zip(value, text, strict=True)]
+    if type(value) in (int, float) and (key.endswith("revision") or _is_name(key, value, text)):
+        return text
     kind = flag.key_values.get(key) if flag else None
     switch = kind == "bool" if kind else _SWITCH_KEY.search(key) and not TEXT_KEY.search(key)
     return text if is_switch_word(value, text) and not switch else value

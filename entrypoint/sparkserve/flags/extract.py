@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import json
 import os
+import re
 import sys
 import types
 import typing
@@ -173,14 +174,19 @@ def _speculative_keys() -> Iterable[str]:
     return _field_names(SpeculativeConfig)
 
 
-def _takes_integers(name: str, read: Callable[[], Any]) -> bool:
-    """Whether vLLM stops on a word in this variable, since it reads a whole number there."""
+def _complaint(name: str, read: Callable[[], Any]) -> str:
+    """What vLLM says of a word in this variable. It shows whether a number or one of some names is wanted."""
     with mock.patch.dict(os.environ, {name: "true"}):
         try:
             read()
         except Exception as problem:  # noqa: BLE001 - each variable has its own reader
-            return "invalid literal for int()" in str(problem)
-    return False
+            return str(problem)
+    return ""
+
+
+def _options_in(complaint: str) -> list[str]:
+    listed = re.search(r"Valid options: (\[.*\])", complaint)
+    return sorted(filter(None, re.findall(r"'([^']*)'", listed[1]))) if listed else []
 
 
 # The parser takes any text for these flags; the engine looks it up in a registry much later.
@@ -224,13 +230,14 @@ def extract() -> dict[str, Any]:
         flags["--speculative-config"]["key_values"] = _speculative_values()
     except (ImportError, AttributeError, KeyError) as problem:
         print(f"the values in --speculative-config will not be checked ({problem})", file=sys.stderr)
+    said = {name: _complaint(name, read) for name, read in sorted(envs.environment_variables.items())}
+    options = {name: _options_in(text) for name, text in said.items()}
     return {
         "format": FORMAT,
         "vllm": __version__,
         "variables": sorted(envs.environment_variables),
-        "integer_variables": sorted(
-            name for name, read in envs.environment_variables.items() if _takes_integers(name, read)
-        ),
+        "integer_variables": [name for name, text in said.items() if "invalid literal for int()" in text],
+        "variable_choices": [[name, choices] for name, choices in options.items() if choices],
         "removed_variables": dict(getattr(envs, "removed_environment_variables", {})),
         "flags": [flags[name] for name in sorted(flags)],
     }

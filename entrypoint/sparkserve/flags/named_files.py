@@ -12,7 +12,7 @@ FILE_FLAGS = (
 """The launcher mounts these by itself."""
 _REPO_OR_FOLDER = (
     *("--tokenizer", "--hf-config-path", "--generation-config", "--spec-model"),
-    "--mm-encoder-fp8-scale-path",
+    *("--mm-encoder-fp8-scale-path", "--allowed-local-media-path"),
 )
 _KEYS = {"--speculative-config": "model", "--lora-modules": "path"}
 _PATH_STARTS = ("/", "./", "../", "~", "$")
@@ -20,7 +20,7 @@ _PATH_STARTS = ("/", "./", "../", "~", "$")
 
 def named_paths(argument: Argument) -> Iterator[str]:
     """Each path in the flag's values. What may be a Hub name, a module or a template's text is left out."""
-    for value in argument.values:
+    for value in filter(None, argument.values):
         if argument.name == "--chat-template":
             inline, built_in = set(value) & set("{}\n"), value.startswith("template_")
             if not (inline or built_in or value == "None"):

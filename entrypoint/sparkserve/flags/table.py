@@ -48,6 +48,8 @@ class FlagTable:
     """False when it was read from another image, of which our list of pitfalls says nothing."""
     integer_variables: frozenset[str] = frozenset()
     """The variables in which anything but a whole number stops vLLM."""
+    variable_choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The variables that take only these names."""
 
     @classmethod
     def parse(cls, text: str) -> "FlagTable":
@@ -55,7 +57,10 @@ class FlagTable:
         flags = [Flag(**flag) for flag in data["flags"]]
         spellings = {word: flag for flag in flags for word in (flag.name, *flag.aliases, *flag.negations)}
         variables, integers = frozenset(data["variables"]), frozenset(data.get("integer_variables", ()))
-        return cls(data["vllm"], spellings, variables, data["removed_variables"], integer_variables=integers)
+        choices, removed = dict(data.get("variable_choices", ())), data["removed_variables"]
+        return cls(
+            data["vllm"], spellings, variables, removed, integer_variables=integers, variable_choices=choices
+        )
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import accumulate
 from typing import Any
 
 from sparkserve.flags.advice import FORK_ONLY as FORK_ONLY
@@ -10,9 +11,12 @@ from sparkserve.flags.advice import suggest as suggest
 from sparkserve.flags.table import Flag
 
 JSON_TYPES = ("json", "config", "json-or-text")
+MAX_JSON_DEPTH = 30
+"""A recipe has two levels above a flag's value, and 32 in all."""
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
 _STRING_OR_SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?[kKmMgGtT])\b')
+_LARGEST = 2**64
 _LORA_KEYS = {"name", "path"}
 EXPECTED = {
     "bool": "true or false",
@@ -58,6 +62,8 @@ def convert(flag: Flag, text: str) -> Any:
         raise
     except (ValueError, OverflowError):
         raise BadValue("bad-value", "has the wrong type", f"Give {EXPECTED[flag.type]}.") from None
+    if isinstance(value, int) and abs(value) > _LARGEST:
+        raise BadValue("bad-value", "is too large", "Give a smaller number.")
     if flag.choices and str(value) not in flag.choices:
         raise BadValue(
             "bad-choice",
@@ -92,11 +98,19 @@ def _convert(flag: Flag, text: str) -> Any:
     return text
 
 
+def json_depth(text: str) -> int:
+    """How deeply the text's brackets nest, outside its strings."""
+    brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]|\\.)*+"?', "", text))
+    return max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
+
+
 def _json(text: str) -> Any:
+    if json_depth(text) > MAX_JSON_DEPTH:
+        raise BadValue("bad-json", f"has over {MAX_JSON_DEPTH} levels", "Flatten it.")
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as problem:
-        reason = f"is not valid JSON ({getattr(problem, 'msg', 'too deep or too long')})"
+    except ValueError as problem:
+        reason = f"is not valid JSON ({getattr(problem, 'msg', 'a number is too long')})"
         raise BadValue("bad-json", reason, for_bad_json(text)) from None
 
 

@@ -11,7 +11,7 @@ from sparkserve.base.entries import REDACTED, clip, looks_secret, shown
 from sparkserve.base.findings import Finding, error, warning
 from sparkserve.flags.advice import FORK_ONLY, for_removed_flag, near_typo
 from sparkserve.flags.table import Flag, FlagTable
-from sparkserve.flags.values import BadValue, convert, size
+from sparkserve.flags.values import MAX_JSON_DEPTH, BadValue, convert, json_depth, size
 
 SECRET_FLAGS = {"--api-key": "API_KEY", "--hf-token": "HF_TOKEN"}
 MAX_WORDS = 1_000
@@ -212,6 +212,10 @@ def _read(head: str, rest: list[str], origin: str, table: FlagTable) -> tuple[Ar
         return None, [
             error("missing-value", f"{flag.name} needs a value ({origin})", f"Write {flag.name} VALUE.")
         ]
+    if keys and len(keys) + json_depth(taken[0]) > MAX_JSON_DEPTH:
+        return None, [
+            error("bad-json", f"{flag.name} has over {MAX_JSON_DEPTH} levels ({origin})", "Flatten it.")
+        ]
     if extra:
         findings.append(_stray([REDACTED] if flag.name in SECRET_FLAGS else extra, origin, flag))
     argument = Argument(flag, tuple(taken), origin, on=not set(candidates) & set(flag.negations))
@@ -226,7 +230,7 @@ def _nest(keys: list[str], text: str) -> dict[str, Any]:
         keys, value = [*keys[:-1], keys[-1][:-1]], text.split(",")
     else:
         value = _scalar(text)
-    for key in reversed(keys[:32]):
+    for key in reversed(keys):
         value = {key: value}
     return dict(value)
 
@@ -235,7 +239,7 @@ def _scalar(text: str) -> Any:
     """JSON if it is, else a size if it is, else text."""
     try:
         return json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError:
         try:
             return size(text)
         except (ValueError, OverflowError):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
+from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
@@ -110,9 +110,9 @@ def _parse_pin(entry: str, wheel_names: list[str], where: str) -> tuple[Pin | No
         if len(text) > MAX_REQUIREMENT_CHARACTERS or text.count("(") > 50:
             raise InvalidRequirement(text)
         requirement = Requirement(text)
-        if requirement.marker:
-            requirement.marker.evaluate(TARGETS[0].environment())
-    except (InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName):
+        for target in TARGETS if requirement.marker else ():
+            Marker(str(requirement.marker)).evaluate(target.environment())  # as a `Pin` will
+    except (InvalidRequirement, InvalidMarker, UndefinedComparison, UndefinedEnvironmentName):
         message = f"{shown!r} is not a requirement ({where})"
         return None, [error("lock-syntax", message, "Write name==version --hash=sha256:HEX.")]
 

@@ -14,7 +14,7 @@ from sparkserve.base.findings import Finding, Refusal, has_errors, refuse, warni
 from sparkserve.base.paths import working_folder
 from sparkserve.base.yamlfile import Dumper, load_yaml
 from sparkserve.flags.table import locked_table
-from sparkserve.flags.values import JSON_TYPES
+from sparkserve.flags.values import JSON_TYPES, MAX_JSON_DEPTH, json_depth
 from sparkserve.plan.adapt import on_cpu, without_secrets
 from sparkserve.recipes.as_typed import as_typed
 from sparkserve.recipes.catalogue import LoadedRecipe, read_foreign
@@ -126,9 +126,9 @@ def _typed(key: str, value: Any) -> Any:
         return int(value)
     if flag.type == "float" and re.fullmatch(r"\d{1,6}\.\d{1,4}", value):
         return float(value)
-    if flag.type in JSON_TYPES and "\\u" not in value:
+    if flag.type in JSON_TYPES and "\\u" not in value and json_depth(value) < MAX_JSON_DEPTH:
         try:
             return parsed if isinstance(parsed := json.loads(value), dict) else value
-        except (ValueError, RecursionError):
+        except ValueError:
             return value
     return value

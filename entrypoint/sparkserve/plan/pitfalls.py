@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sparkserve.base.entries import clip
+from sparkserve.base.entries import Entry, clip
 from sparkserve.base.findings import Finding, error, warning
 from sparkserve.base.paths import shipped
 from sparkserve.flags.advice import FORK_ONLY, for_key, for_value, suggest
-from sparkserve.flags.json_values import NEEDS_OBJECT, false_as_text, missing_keys, wrong_keys
+from sparkserve.flags.json_values import NEEDS_OBJECT, false_as_text, ignored_keys, missing_keys, wrong_keys
 from sparkserve.flags.named_files import FILE_FLAGS, named_paths
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.words import Argument, FlagSource
@@ -27,6 +27,8 @@ _DEEPSEEK_V4 = r"deepseek.?v4"
 _MINIMAX_M3 = r"minimax.?m3"
 _BESIDE = re.compile(r"\w[\w./-]*\.(jinja2?|py)")
 _CONTAINERS_OWN = ("/cache/", "/state/", "/opt/sparkserve/", "/opt/venv/", "/root/.cache/huggingface/")
+_READ_PATHS = ("VLLM_LOGGING_CONFIG_PATH", "VLLM_TUNED_CONFIG_FOLDER", "TIKTOKEN_ENCODINGS_BASE")
+_CACHE_VARIABLE = re.compile(r"VLLM_CACHE_ROOT|FLASHINFER_WORKSPACE_BASE|CUDA_CACHE_PATH|\w+_CACHE_DIR")
 _AUTHORS_IMAGE = (
     f"Its authors' recipes run here on an image built from their repository ({shipped('docs/recipes.md')})."
 )
@@ -120,6 +122,8 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
                 yield report(code, f"{argument} {reason} ({argument.origin})", fix)
         for reason, fix in islice(false_as_text(argument.flag, value), _MOST):
             yield warning("text-for-switch", f"{argument} {reason} ({argument.origin})", fix)
+        for reason, fix in islice(ignored_keys(argument.flag, value), _MOST):
+            yield warning("unknown-json-key", f"{argument} {reason} ({argument.origin})", fix)
     for reason, fix in _bad_pairs(arguments):
         yield report("flag-conflict", reason, fix)
     yield from _missing_files(arguments)
@@ -182,7 +186,11 @@ def check_paths(
             named = f"{argument} ({argument.origin}) names {clip(str(found))}"
             if not os.path.exists(found):
                 fix = f"Correct the path. A relative one starts in {arguments.folder}; mount others with -v."
-                fix = "Write the full path: no ~ or $ is expanded there." if path[0] in "~$" else fix
+                fix = (
+                    "Write the full path: no ~ or $ is expanded there."
+                    if path.startswith(("~", "$"))
+                    else fix
+                )
                 yield (warning if more_mounts else error)(
                     "missing-file", f"{named}, which does not exist", fix
                 )
@@ -193,6 +201,24 @@ def check_paths(
                 full = os.path.abspath(found)
                 fix = f"Name it by its full path and pass -v {full}:{full}:ro, or use --native."
                 yield warning("unmounted-path", f"{named}, which a container does not see", fix)
+
+
+def check_variable_paths(
+    entries: Iterable[Entry], volumes: Sequence[Volume], *, contained: bool
+) -> Iterator[Finding]:
+    """Warn of each of the user's variables that names a path which the engine will not find, or not keep."""
+    for entry in entries:
+        path, is_cache = entry.value.strip(), bool(_CACHE_VARIABLE.fullmatch(entry.name))
+        if not (is_cache or entry.name in _READ_PATHS) or not path.startswith("/"):
+            continue
+        if path.startswith((*_CONTAINERS_OWN, "/project/")) or any(each.holds(path) for each in volumes):
+            continue
+        if not (is_cache or os.path.exists(path)):
+            yield warning("missing-file", f"{entry} does not exist here", "Correct it, or mount it with -v.")
+        elif contained:
+            other = "remove it: the compile caches are kept already" if is_cache else "use --native"
+            message = f"{entry} names a path that a container does not see"
+            yield warning("unmounted-path", message, f"Pass -v {clip(path)}:{clip(path)}, or {other}.")
 
 
 def _is_mounted(path: str, model: str, volumes: Sequence[Volume]) -> bool:

@@ -6,6 +6,7 @@ Each step takes the values of earlier steps, changes none of them, and returns a
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from sparkserve.base.entries import Entry, Source, is_secret, secrets_of, shown_finding
 from sparkserve.base.findings import Finding, Refusal, capped, error, nearest, warning
@@ -21,7 +22,7 @@ from sparkserve.plan.container_options import check_options
 from sparkserve.plan.image_choice import Engine
 from sparkserve.plan.launch import LOCAL, Launch, NodePlan, Plan
 from sparkserve.plan.own_command import own_command
-from sparkserve.plan.pitfalls import check_paths, check_pitfalls
+from sparkserve.plan.pitfalls import check_paths, check_pitfalls, check_variable_paths
 from sparkserve.plan.placement import listed_nodes, place, with_patience
 from sparkserve.plan.request import Request
 from sparkserve.plan.variables import DEFAULT_ENV as DEFAULT_ENV
@@ -152,7 +153,14 @@ def _launch(request: Request, resolved: Resolved, deployment: _Deployment) -> tu
         engine_id=request.image.image_id if isinstance(request.image, Engine) else None,
     )
     contained = request.image != "no-docker"
-    of_paths = check_paths(arguments, settings.MODEL_PATH, container.volumes, contained=contained)
+    of_paths = chain(
+        check_paths(arguments, settings.MODEL_PATH, container.volumes, contained=contained),
+        check_variable_paths(
+            () if recipe.needs_container else deployment.variables.of_user.values(),
+            container.volumes,
+            contained=contained,
+        ),
+    )
     return launch, [
         *command.findings,
         *check_mods_load(recipe.mods, env),

@@ -17,6 +17,7 @@ from sparkserve.settings import rules
 from sparkserve.settings.eugr import is_forwarded
 from sparkserve.settings.foreign_names import check_foreign_name
 from sparkserve.settings.general import Settings
+from sparkserve.settings.library_values import check_library_values
 from sparkserve.settings.resolve import Resolved
 
 MAX_LAUNCH_BYTES = 131_072
@@ -117,6 +118,7 @@ def check_variables(
     yield from rules.check_arch(in_force.get(arch))
     yield from rules.check_shell_only(in_force.values())
     yield from rules.check_folders(entries.values())
+    yield from check_library_values(variables.merged.values())
     if arch in variables.of_recipe:
         yield from rules.check_arch(variables.of_recipe[arch])
     yield from rules.check_engine_variables(variables.merged.values(), table, also_read)
@@ -129,7 +131,7 @@ def check_meant_as_settings(
     for name, entry in variables.of_user.items():
         if entry.inherited or is_forwarded(entry) or name in also_read or name in variables.of_recipe:
             continue
-        if foreign := check_foreign_name(entry):
+        if foreign := check_foreign_name(entry, table):
             yield foreign
         elif not name.startswith(rules.ENGINE_PREFIXES) and any(
             name in other.settings for other in shipped_recipes()

@@ -12,6 +12,7 @@ from sparkserve.flags.values import as_text
 from sparkserve.settings.general import FLAG_SETTINGS
 from sparkserve.settings.rules import ENGINE_PREFIXES
 
+_TAKE_WORDS = ("NCCL_DEBUG", "DISTRIBUTED_DEBUG", "_LEVEL", "_MODE", "_BACKEND", "_NAME", "_METHOD")
 _TEXT_KEYS = ("revision", "model_revision", "version", "description", "name", "container")
 
 
@@ -42,6 +43,8 @@ def _part(data: Any, spelt: Any) -> Any:
 def _entry(section: str, name: str, value: Any, text: Any, recipe: dict[str, Any]) -> Any:
     if section == "env":
         return value if is_switch_word(value, text) and _may_be_switch(name) else as_spelt(value, text)
+    if section == "defaults" and is_switch_word(value, text) and f"{{{name}}}" in str(recipe.get("command")):
+        return text
     if section != "settings":
         return for_flag(name, value, text, locked_table())
     if name in FLAG_SETTINGS and not isinstance(value, dict):
@@ -58,7 +61,7 @@ def _entry(section: str, name: str, value: Any, text: Any, recipe: dict[str, Any
 
 def _may_be_switch(variable: str) -> bool:
     """The engine and its libraries read 1 and 0, where a recipe may say yes and no."""
-    return variable.startswith(ENGINE_PREFIXES)
+    return variable.startswith(ENGINE_PREFIXES) and not variable.endswith(_TAKE_WORDS)
 
 
 def _used_as_text(setting: str, default: Any, recipe: dict[str, Any]) -> bool:

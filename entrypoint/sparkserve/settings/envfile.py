@@ -22,6 +22,10 @@ PLACEHOLDERS = ("a-long-random-text", "hf_your_token", "hf_...")
 _EXPANDED_BY_COMPOSE = re.compile(r"\$[A-Za-z_{$]")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _PATHS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "MODEL_PATH")
+_PLAIN_VALUES = ("VLLM_", "NCCL_", "GLOO_", "HF_", "UCX_", "ETH_IF", "IB_IF", "SERVED_MODEL_NAME", "LOCAL_IP")
+"""The starts of names whose values are numbers, words, addresses or paths."""
+_COMMAND = "is a command, which nothing runs", "Run it yourself, and write what it prints."
+_EXAMPLE = "is an example's placeholder", "Put your own there, or delete the line."
 _ASSIGNMENT = re.compile(r"\n[ \t]*(?:export +)?([A-Z_][A-Z0-9_]*(?= *=)|(?i:api_key|hf_token)(?= *[=:]))")
 _JOINED = re.compile(r"(?<!_)(API_KEY|HF_TOKEN)=")
 _JOINED_SETTING = re.compile(
@@ -153,6 +157,8 @@ def _slip(entry: Entry, raw: str) -> Finding | None:
         return _slip_in_secret(entry, bare=bare)
     elif bare and not holds_flags and re.fullmatch(r"""[\w.,:/-]+["']""", value):
         reason, fix = "ends in a stray quote", f"Write {name}={clip(shown(name, value[:-1]))}"
+    elif bare and name.startswith(_PLAIN_VALUES) and (mistake := _not_plain(value)):
+        reason, fix = mistake
     elif re.search("[\u200b\u2060\ufeff]", value):
         reason, fix = "holds an invisible character", "Type the line again."
     elif name == "SERVED_MODEL_NAME" and re.fullmatch(r"\[.*\]", value):
@@ -163,17 +169,28 @@ def _slip(entry: Entry, raw: str) -> Finding | None:
     return error("bad-env-line", f"{name} {reason} ({entry.origin})", fix)
 
 
+def _not_plain(value: str) -> tuple[str, str] | None:
+    """What shows that a value was written for a shell or for a reader, and the fix."""
+    if re.search(r"\$\(|`", value):
+        return _COMMAND
+    if re.fullmatch(r"<[^<>]+>", value):
+        return _EXAMPLE
+    if re.search(r";$|\s(;|//)|#\s", value):
+        return "ends in a semicolon or a comment", "Remove it. A comment starts with a space and a #."
+    return None
+
+
 def _slip_in_secret(entry: Entry, *, bare: bool) -> Finding | None:
     value = entry.value
     if re.fullmatch(r"\$\(.*\)|`.*`", value):
-        reason, fix = "is a command, which nothing runs", "Run it yourself, and write what it prints."
+        reason, fix = _COMMAND
     elif bare and re.search(r"""["'`\u2019\u201d]$|#\s|\s(//|;)""", value) and value[0] not in _CURLY_QUOTES:
         reason = "ends in a stray quote or a comment"
         fix = "Remove it, or quote the whole value if it is meant."
     elif re.fullmatch(r"""(["']).*\1""", value):
         reason, fix = "is in two pairs of quotes", "Remove one pair."
     elif entry.name in ("API_KEY", "HF_TOKEN") and (value in PLACEHOLDERS or _PLACEHOLDER.fullmatch(value)):
-        reason, fix = "is an example's placeholder", "Put your own there, or delete the line."
+        reason, fix = _EXAMPLE
     else:
         return None
     return error("bad-env-line", f"{entry.name} {reason} ({entry.origin})", fix)

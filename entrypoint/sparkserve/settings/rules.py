@@ -11,7 +11,13 @@ from sparkserve.base.findings import Finding, error, warning
 from sparkserve.flags.table import FlagTable
 from sparkserve.settings.envfile import written_out
 from sparkserve.settings.foreign_names import is_foreign_name
-from sparkserve.settings.guesses import OFF, ON, as_flag, for_unread_variable, meant_setting, suits_variable
+from sparkserve.settings.guesses import (
+    as_flag,
+    for_unread_variable,
+    for_unsuited_value,
+    meant_setting,
+    suits_variable,
+)
 
 ARCH_VARIABLE = "CUTE_DSL_ARCH"
 ARCH = "sm_121a"
@@ -37,8 +43,14 @@ _OTHER_READERS = (
 )
 _THE_USERS = (Source.ENV_FILE, Source.OVERRIDE)
 _MOST_GUESSES = 100
-# Compose takes these from the shell first, for the container's label and mount.
-_INTERPOLATED = ("RECIPE", "MODEL_PATH")
+# Compose takes these from the shell first, for the container's label and mounts. Each is given with the
+# variable in which the container learns what Compose took.
+_INTERPOLATED = {
+    "RECIPE": "RECIPE",
+    "MODEL_PATH": "MODEL_PATH",
+    "HF_HOME": "HOST_HF_HOME",
+    "HF_HUB_CACHE": "HOST_HUB_CACHE",
+}
 _INSTEAD = {
     "VLLM_API_KEY": "API_KEY",
     "SPARKSERVE_MODS": "the recipe's `mods` list",
@@ -120,6 +132,8 @@ def _check_cache(entry: Entry) -> Iterator[Finding]:
         report = warning if entry.value.startswith(".") else error
         message = f"{entry} is relative, so its meaning changes with the current folder"
         yield report("bad-setting", message, f"Write {entry.name}={os.path.abspath(entry.value)}")
+    elif not folder.is_absolute():
+        yield error("bad-setting", f"{entry} names the home of an unknown user", "Write ~/ or the full path.")
     elif os.path.isfile(folder):
         yield error("bad-setting", f"{entry} is a file", "Name a folder.")
     elif entry.name == "HF_HOME" and _holds_models(folder) and not _holds_models(folder / "hub"):
@@ -135,10 +149,11 @@ def _holds_models(folder: Path) -> bool:
 
 
 def check_under_compose(entries: Iterable[Entry], inherited: Mapping[str, str]) -> Iterator[Finding]:
-    """Refuse a name that Compose has taken from the shell, where the entrypoint would take it from `.env`."""
+    """Refuse a name that Compose has taken from the shell, where sparkserve would take it from `.env`."""
     for entry in entries:
-        if entry.name in _INTERPOLATED and inherited.get(entry.name, entry.value) != entry.value:
-            theirs = Entry(entry.name, inherited[entry.name], "the shell")
+        used = inherited.get(_INTERPOLATED.get(entry.name, ""), entry.value)
+        if not entry.blank and used.rstrip("/") != entry.value.rstrip("/"):
+            theirs = Entry(entry.name, used, "the shell")
             message = f"Compose has used {theirs}, which differs from {entry}"
             yield error("env-conflict", message, f"Run `unset {entry.name}`, or delete that line of .env.")
 
@@ -175,9 +190,9 @@ def check_engine_variables(
                     "removed-env", f"vLLM {table.vllm} stops on {entry}", "Remove it; one runner is left."
                 )
         elif not (entry.blank or suits_variable(name, entry.value, table)):
-            meant = {**dict.fromkeys(ON, "1"), **dict.fromkeys(OFF, "0")}.get(entry.value.strip().lower())
-            message = f"vLLM {table.vllm} stops on {entry}: it reads a whole number there"
-            yield report("bad-setting", message, f"Write {name}={meant}" if meant else "Give a whole number.")
+            wanted = "one of some names" if name in table.variable_choices else "a whole number"
+            message = f"vLLM {table.vllm} stops on {entry}: it reads {wanted} there"
+            yield report("bad-setting", message, for_unsuited_value(entry, table))
         elif name.startswith("VLLM_") and name not in table.variables and name not in of_mods:
             if is_foreign_name(name) and entry.source in _THE_USERS and not entry.prefixed:
                 continue  # reported with the setting that it stands for

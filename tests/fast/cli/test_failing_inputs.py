@@ -56,3 +56,9 @@ def test_the_command_gives_the_true_cause_and_a_way_on(case, capsys, monkeypatch
         each for each in phrases.split("|") if (each.removeprefix("!") in printed) == each.startswith("!")
     ]
     assert (ended, wrong) == (status, []), printed
+
+
+def test_doctor_refuses_the_cache_that_a_start_would(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", f"{INPUTS}/generic-gpu-name/bin:{os.environ['PATH']}")
+    assert main(["doctor", "--no-load", "--config", f"{INPUTS}/home-in-env/after.env"]) == 1
+    assert "Write HF_HOME=~/.cache/huggingface" in capsys.readouterr().err

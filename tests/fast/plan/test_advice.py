@@ -52,6 +52,10 @@ def fix_of(result):
         ("MODEL_PATH='${HOME}/m'", f"serve {Path.home()}/m"),
         ("VLLM_USE_DEEP_GEMM=false", "VLLM_USE_DEEP_GEMM=0"),
         ("VLLM_LOG_LEVEL=DEBUG", "VLLM_LOGGING_LEVEL=DEBUG"),
+        ("MEM_FRACTION_STATIC=0.8", "--gpu-memory-utilization 0.8"),
+        ("VLLM_PORT=80", "--port 8000"),
+        ("HOST=spark.local", "--host 127.0.0.1"),
+        ("GPU_MEM=85", "--gpu-memory-utilization 0.8"),
     ],
 )
 def test_the_line_that_a_fix_prints_works(tmp_path, line, meant):
@@ -81,7 +85,8 @@ def test_a_cache_one_level_off_leads_to_its_models(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["HF_HOME={}/.env", "HF_HOME=%USERPROFILE%/hf", "TRITON_CACHE_DIR='$HOME/c'"]
+    "line",
+    ["HF_HOME={}/.env", "HF_HOME=%USERPROFILE%/hf", "HF_HOME=~no-such-user/hf", "TRITON_CACHE_DIR='$HOME/c'"],
 )
 def test_a_cache_that_is_no_folder_is_refused(tmp_path, line):
     only(plan(tmp_path, env=line.format(tmp_path)), "bad-setting")
@@ -95,6 +100,9 @@ VALUES = {
     "--guided-decoding-backend": "xgrammar",
     "--speculative-model": "a/draft",
     "--mem-fraction-static": "0.7",
+    "--speculative-method": "mtp",
+    "--json-model-override-args": '{"a":1}',
+    "--moe-runner-backend": "triton",
     "VLLM_ATTENTION_BACKEND": "FLASHINFER",
     "VLLM_NVFP4_GEMM_BACKEND": "flashinfer-cutlass",
     "VLLM_ALL2ALL_BACKEND": "allgather_reducescatter",
@@ -128,6 +136,8 @@ def test_each_removed_variable_gets_flags_that_work(tmp_path, old):
         ("VLLM_KV_CACHE_DTYPE=fp8", "--kv-cache-dtype fp8"),
         ("VLLM_ENABLE_PREFIX_CACHING=0", "--no-enable-prefix-caching"),
         ("ENFORCE_EAGER=true", "--enforce-eager"),
+        ("GUIDED_DECODING_BACKEND=xgrammar", "--structured-outputs-config.backend xgrammar"),
+        ("VLLM_ATTENTION_BACKEND=TRITON_ATTN_VLLM_V1", "--attention-backend TRITON_ATTN"),
     ],
 )
 def test_a_variable_that_is_named_like_a_flag_gets_that_flag(tmp_path, line, flags):
@@ -181,6 +191,9 @@ def test_the_tables_name_only_what_is_gone_and_settings_that_exist():
         ("--attention-backend FLASHINFRE", "FLASHINFRE"),
         ('--speculative-config {"method":"ngramm","num_speculative_tokens":3}', "ngramm"),
         ('--compilation-config {"cudagraph_mode":"PEICEWISE"}', "PEICEWISE"),
+        ('--override-generation-config {"temprature":0.5}', "temprature"),
+        ('--override-generation-config {"max_tokens":100}', "max_tokens"),
+        ('--hf-overrides {"rope_parameters":{"rope_type":"yran"}}', "yran"),
     ],
 )
 def test_a_guess_works(tmp_path, typed, wrong):
@@ -220,12 +233,49 @@ def test_no_guess_is_made_that_would_not_work(tmp_path, typed):
         ("--hf-overrides word", "not a JSON object"),
         ("--max-num-seqs 64 --max-num-batched-tokens 16", "MAX_NUM_BATCHED_TOKENS=64"),
         ("--block-size 0", "below 1"),
+        ('-sc {"method":"draft_model","num_speculative_tokens":3}', "names no draft model"),
+        ('-sc {"model":"https://huggingface.co/a/b"}', "Write ORG/NAME"),
+        ('-sc {"method":"mtp","prompt_lookup_min":5,"prompt_lookup_max":2}', "above its prompt_lookup_max"),
+        ('--override-generation-config {"top_p":95}', "from 0 to 1"),
+        ('--limit-mm-per-prompt {"image":"4"}', "no count for image"),
+        ('--hf-overrides {"rope_parameters":{"factor":"4"}}', "text for factor"),
+        ('--hf-overrides {"architectures":"A"}', "a list"),
     ],
 )
 def test_a_value_that_would_stop_the_engine_is_refused(tmp_path, typed, said):
     [finding] = plan(tmp_path, BARE, after=typed.split()).findings
     assert finding.level == "error"
     assert said in str(finding)
+
+
+@pytest.mark.parametrize(
+    ("line", "working"),
+    [
+        ("VLLM_WORKER_MULTIPROC_METHOD=spwan", "spawn"),
+        ("VLLM_LOGGING_LEVEL=verbose", "DEBUG"),
+        ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:true", "expandable_segments:True"),
+        ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments=True", "expandable_segments:True"),
+        ("MAX_JOBS=many", "1"),
+    ],
+)
+def test_a_variable_that_would_stop_the_engine_gets_a_value_that_works(tmp_path, line, working):
+    assert working in only(plan(tmp_path, BARE, env=line), "bad-setting").partition("fix:")[2]
+    assert plan(tmp_path, BARE, env=f"{line.partition('=')[0]}={working}").findings == ()
+
+
+def test_a_variable_that_hides_the_gpu_is_warned_of(tmp_path):
+    only(plan(tmp_path, BARE, env="CUDA_VISIBLE_DEVICES=1"), "bad-setting", "warning")
+    assert plan(tmp_path, BARE, env="CUDA_VISIBLE_DEVICES=0,1").findings == ()
+
+
+def test_a_path_in_a_variable_must_reach_the_engine(tmp_path):
+    missing = plan(tmp_path, BARE, env="VLLM_LOGGING_CONFIG_PATH=/no/such.json", look_at_paths=True)
+    only(missing, "missing-file", "warning")
+    asked = {"env": f"TRITON_CACHE_DIR={tmp_path}", "look_at_paths": True}
+    mount = re.search(r"-v (\S+),", only(plan(tmp_path, BARE, **asked), "unmounted-path", "warning"))[1]
+    mounted = ContainerOptions(volumes=(Volume.parse(mount),))
+    assert plan(tmp_path, BARE, container=mounted, **asked).findings == ()
+    assert plan(tmp_path, BARE, image="no-docker", **asked).findings == ()
 
 
 def test_the_hub_caches_folder_leads_to_its_snapshot(tmp_path):
@@ -246,6 +296,7 @@ def test_the_hub_caches_folder_leads_to_its_snapshot(tmp_path):
         '--enable-lora --lora-modules {"name":"sql","path":"{}"}',
         '--speculative-config {"model":"{}"}',
         "--tokenizer {}",
+        "--allowed-local-media-path {}",
     ],
 )
 def test_a_named_path_must_exist(tmp_path, flags):

@@ -10,7 +10,7 @@ from sparkserve.base.findings import Refusal
 from sparkserve.container.entry import validate
 from sparkserve.image.fingerprint import lock_digest
 from sparkserve.lock.lockfile import parse_lock
-from sparkserve.plan.convert import convert
+from sparkserve.plan.convert import convert, convert_text
 from sparkserve.plan.launch import flag_value
 from sparkserve.protocol.record import publishable
 from sparkserve.recipes.catalogue import load_recipe
@@ -50,6 +50,15 @@ def test_yaml_changes_no_value(tmp_path):
     assert typed.items() <= node.env.items()
 
 
+def test_nor_a_name_inside_json_or_a_word_in_a_variable(tmp_path):
+    args = "args: {hf-overrides: {revision: 1234e56, version: 3.10, factor: 3.10, scale: .5e3}}\n"
+    node = plan(tmp_path, BARE + args + "env: {NCCL_DEBUG: OFF}").accepted().nodes[0]
+    assert '{"revision":"1234e56","version":"3.10","factor":3.1,"scale":500.0}' in node.argv
+    assert node.env["NCCL_DEBUG"] == "OFF"
+    foreign = "model: a/b\ndefaults: {role: no}\ncommand: vllm serve a/b --response-role {role}"
+    assert "--response-role no " in command(plan(tmp_path, foreign))
+
+
 def test_nor_in_a_foreign_file_its_conversion_or_a_config_file(tmp_path):
     foreign = (
         "model: a/b\ndefaults: {alias: 3.10}\nenv: {B: 1.10, C: 1e5}\n"
@@ -78,6 +87,10 @@ def test_a_word_that_may_be_meant_as_a_switch_is_warned_of(tmp_path):
     assert "gives norm_topk_prob the text 'no'" in only(result, "text-for-switch", "warning")
     assert '"thinking_mode":"off"' in command(result)
     assert {"OMP_PROC_BIND": "false", "A": "="}.items() <= result.launch.nodes[0].env.items()
+
+
+def test_so_is_a_word_in_full_width_letters(tmp_path):
+    only(plan(tmp_path, BARE + "env: {NCCL_DEBUG: \uff29NFO}"), "pasted-punctuation", "warning")
 
 
 def test_the_cpu_engines_threads_do_not_spin(tmp_path):
@@ -114,6 +127,11 @@ def test_the_cpu_engines_threads_do_not_spin(tmp_path):
         "HF_TOKEN=<your token>",
         "SERVED_MODEL_NAME=minePORT=8001",
         "NCCL_DEBUG=INFO NCCL_IB_DISABLE=1",
+        "NCCL_DEBUG=INFO;",
+        "NCCL_SOCKET_IFNAME=eth0 ; the cable",
+        "SERVED_MODEL_NAME=mine# the name",
+        "VLLM_HOST_IP=$(hostname -I)",
+        "VLLM_HOST_IP=<head-ip>",
         "NCCL_DEBUG=INFOBIND_ADDRESS=0.0.0.0",
     ],
 )
@@ -133,12 +151,16 @@ def test_a_short_key_on_an_open_address_is_warned_of(tmp_path):
     only(plan(tmp_path, env="API_KEY=1\nBIND_ADDRESS=0.0.0.0"), "short-key", "warning")
 
 
-def test_under_compose_the_shell_and_the_file_must_agree(tmp_path, monkeypatch):
-    (tmp_path / ".env").write_text("RECIPE=demo\n")
+@pytest.mark.parametrize(
+    ("name", "told_as", "value", "other"),
+    [("RECIPE", "RECIPE", "demo", "qwen3-4b"), ("HF_HOME", "HOST_HF_HOME", "~/hf", "/data/hf")],
+)
+def test_under_compose_the_shell_and_the_file_must_agree(tmp_path, monkeypatch, name, told_as, value, other):
+    (tmp_path / ".env").write_text(f"{name}={value}\n")
     monkeypatch.setattr("sparkserve.protocol.user.in_our_container", lambda: True)
     monkeypatch.setattr("sparkserve.protocol.user.PROJECT", tmp_path)
-    for shell, refused in (("qwen3-4b", True), ("demo", False)):
-        monkeypatch.setenv("RECIPE", shell)
+    for shell, refused in ((other, True), (value, False)):
+        monkeypatch.setenv(told_as, shell)
         assert ("env-conflict" in codes(validate(None))) is refused
 
 
@@ -196,6 +218,8 @@ def test_a_posted_result_shows_only_values_known_to_be_harmless():
         ('description: !!int ""', "bad-yaml"),
         ("args: {seed: !!binary aGk=}", "bad-yaml"),
         ('env: {A: "C:\\0dir"}', "bad-value"),
+        (f"args: {{seed: 0x{'f' * 5000}}}", "bad-value"),
+        (f"args: {{tensor-parallel-size: {'9' * 400}}}", "bad-value"),
         (f"env: {{A: {'x' * 200_000}}}", "value-too-large"),
         (f'env: {{A: "{"{{P}}" * 1900}"}}\nsettings: {{P: {"x" * 500_000}}}', "bad-template"),
         ('args: {config: "a\\0.yaml"}', "unreadable-file"),
@@ -220,6 +244,24 @@ def test_a_hostile_recipe_gets_one_finding(tmp_path, more, code):
 )
 def test_so_does_a_foreign_one(tmp_path, more, code):
     only(plan(tmp_path, "model: a/b\n" + more), code)
+
+
+def test_an_empty_path_is_an_empty_value(tmp_path):
+    only(plan(tmp_path, BARE, after=["--chat-template", ""], look_at_paths=True), "empty-value")
+
+
+@pytest.mark.parametrize("levels", [29, 40, 700])
+def test_deep_json_is_refused_or_converted_whole(tmp_path, levels):
+    value = '{"a":' * levels + "1" + "}" * levels
+    for flag in ("--hf-overrides", "--hf-overrides.a"):
+        assert codes(plan(tmp_path, BARE, after=[flag, value])) == ([] if levels < 30 else ["bad-json"])
+    converted, _ = convert_text(f"vllm serve a/b --hf-overrides '{value}'", "the command")
+    assert value in plan(tmp_path, converted).launch.nodes[0].argv
+
+
+def test_a_marker_that_cannot_be_written_again_is_refused(tmp_path):
+    _, findings = read_lock(tmp_path, """a==1 ; platform_machine == '"\\ud800"' --hash=sha256:00\n""")
+    assert [finding.code for finding in findings] == ["lock-syntax"]
 
 
 def test_one_flag_and_a_lock_get_a_limited_number_of_findings(tmp_path):
@@ -267,7 +309,10 @@ PIECES = (
     "1e999",
     "\u2028",
     "null",
+    "9" * 400,
     "9" * 5000,
+    " 0x" + "f" * 5000,
+    "''",
 )
 
 
