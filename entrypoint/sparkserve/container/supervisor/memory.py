@@ -1,6 +1,6 @@
 """Watches the host's memory. On a GB10 the GPU shares it, and running out freezes the machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sparkserve.base.console import format_size
@@ -21,7 +21,7 @@ def _read_counter(path: str, name: bytes) -> int | None:
 
 def available_mib() -> int:
     try:
-        return host_memory()[0] >> 20
+        return _available(_meminfo()) >> 20
     except KeyError:
         fix = "set MEMORY_GUARD_MIB=0 to run without the guard"
         raise OSError(f"/proc/meminfo has no MemAvailable; {fix}") from None
@@ -43,9 +43,13 @@ def host_memory(meminfo: str | None = None) -> tuple[int, int]:
     `meminfo` is another machine's /proc/meminfo.
     """
     sizes = _meminfo(meminfo)
+    return _available(sizes), sizes["MemTotal"]
+
+
+def _available(sizes: Mapping[str, int]) -> int:
     # A fault of some kernels counts pages as free CMA that the driver cannot have.
     stranded = sizes["CmaFree"] if sizes.get("CmaFree", 0) > sizes.get("CmaTotal", 0) else 0
-    return max(sizes["MemAvailable"] - stranded, 0), sizes["MemTotal"]
+    return max(sizes["MemAvailable"] - stranded, 0)
 
 
 def oom_kills() -> int | None:
