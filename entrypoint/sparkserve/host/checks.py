@@ -6,9 +6,10 @@ import socket
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from sparkserve.base.console import Say
-from sparkserve.base.findings import Finding, Refusal, has_errors, refuse
+from sparkserve.base.findings import Finding, Refusal, error, has_errors, refuse
 from sparkserve.base.paths import state_root
 from sparkserve.host.doctor.checkup import before_start
 from sparkserve.host.doctor.judge import Needs
@@ -21,7 +22,7 @@ from sparkserve.weights.needs import weights_of
 
 _ANY_ADDRESS = ("", "0.0.0.0", "::")
 _LONGEST_VARIABLE = 32 * os.sysconf("SC_PAGE_SIZE")  # Linux's MAX_ARG_STRLEN
-_TRIAL_BYTES = 256 << 10  # the state file, its next version and a boot's log
+TRIAL_BYTES = 256 << 10  # the state file, its next version and a boot's log
 
 
 def needs_of(launch: Launch, *, container: bool = True) -> Needs:
@@ -128,8 +129,12 @@ def check_state_folder(name: str) -> None:
     folder = state_root() / name
     try:
         with tempfile.TemporaryFile(dir=folder) as trial:
-            trial.write(os.urandom(_TRIAL_BYTES))
+            trial.write(os.urandom(TRIAL_BYTES))
             trial.flush()
     except OSError as problem:
-        fix = "Free some space on that disk, make the folder yours, or set SPARKSERVE_STATE to another."
-        raise refuse("state-unwritable", f"cannot write to {folder}: {problem.strerror}", fix) from None
+        raise Refusal(unwritable_state(folder, str(problem.strerror))) from None
+
+
+def unwritable_state(folder: Path, cause: str) -> Finding:
+    fix = "Free some space on that disk, make the folder yours, or set SPARKSERVE_STATE to another."
+    return error("state-unwritable", f"cannot write to {folder}: {cause}", fix)

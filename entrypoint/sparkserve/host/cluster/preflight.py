@@ -1,16 +1,18 @@
 """Look at all nodes at once, change nothing, and report every problem together."""
 
+import shlex
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from ipaddress import ip_address
 from math import prod
+from pathlib import Path
 
 from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.base.paths import state_root
 from sparkserve.host import servers
-from sparkserve.host.checks import beside, needs_of, with_port_owner
+from sparkserve.host.checks import TRIAL_BYTES, beside, needs_of, unwritable_state, with_port_owner
 from sparkserve.host.cluster import account, links
 from sparkserve.host.cluster.links import Links
 from sparkserve.host.cluster.ranks import list_containers
@@ -109,6 +111,8 @@ def check_node(
         needs = beside(old, needs) if old else needs
         findings += map(node.label, _check_master_ports(facts, launch, old))
     else:
+        if has_old_rank:  # which could not come back either, once it was stopped
+            findings += map(node.label, _check_state_folder(node, site.state / launch.name))
         # An earlier start's rank holds the memory until it is replaced.
         needs = replace(needs, port=None, memory_share=None if has_old_rank else needs.memory_share)
     findings += map(node.label, with_port_owner(judge(facts, needs), launch))
@@ -128,6 +132,15 @@ def _gather(node: Node, launch: Launch, site: Site, remotes: Sequence[RemoteFile
     fullest = max(remotes, key=lambda remote: remote.missing_bytes, default=None)
     weights = fullest.parcel.folder if fullest and fullest.missing_bytes else site.hub_cache
     return gather(run, paths=[weights, site.state]), bool(old)
+
+
+def _check_state_folder(node: Node, folder: Path) -> Iterator[Finding]:
+    """Check that a worker's state folder could take the new supervisor's files."""
+    where = shlex.quote(str(folder))
+    write = f"{{ head -c {TRIAL_BYTES} /dev/urandom >{where}/.trial; }} 2>&1"
+    script = f"if [ -d {where} ]; then {write}; rm -f {where}/.trial 2>/dev/null; fi; true"
+    if complaint := node.run(script).strip():
+        yield unwritable_state(folder, complaint.rpartition(": ")[2])
 
 
 def _check_head(node: Node, own: Links) -> Iterator[Finding]:

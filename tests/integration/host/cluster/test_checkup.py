@@ -104,6 +104,16 @@ def test_an_earlier_rank_may_hold_the_ports(cluster):
     assert (errors(checkup), [each.has_old_rank for each in checkup.nodes]) == ({}, [True, False])
 
 
+def test_a_full_state_disk_under_a_workers_rank_is_found_before_the_stop(cluster):
+    nodes = cluster(switched(2))
+    (nodes[1] / "containers").write_text("abc123\n")
+    (folder := nodes[1] / "home/.cache/sparkserve-state/demo-2x").mkdir(parents=True)
+    (folder / ".trial").symlink_to("/dev/full")
+    message = f"w1: cannot write to {folder}: No space left on device"
+    assert errors(check(nodes, "demo-2x")) == {"state-unwritable": message}
+    assert errors(check(nodes, "demo-2x")) == {} and list(folder.iterdir()) == []
+
+
 def test_a_ring_refuses_pipelines_and_sockets_are_announced(cluster):
     nodes = cluster(looped([Spark(number) for number in range(1, 5)]))
     assert errors(check(nodes, gpu_recipe(2, 2))).keys() == {"ring-parallelism"}
