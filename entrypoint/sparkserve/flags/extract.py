@@ -106,7 +106,7 @@ def _key_values(config: Any) -> dict[str, Any]:
 def _speculative_values() -> dict[str, Any]:
     from vllm.config import SpeculativeConfig, speculative
 
-    registered = getattr(speculative, "registered_speculative_methods", tuple)()
+    registered: Iterable[str] = getattr(speculative, "registered_speculative_methods", tuple)()
     methods = {*typing.get_args(speculative.SpeculativeMethod), *registered}
     return _key_values(SpeculativeConfig) | {"method": sorted(methods)}
 

@@ -80,9 +80,13 @@ def engine_env(
     return dict(sorted({**env, **secrets}.items()))
 
 
+def _flag_so_far(flag: str, word: str) -> str:
+    return word.partition("=")[0] if word.startswith("--") else flag
+
+
 def check_process_limits(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[Finding]:
     """Refuse what no process can be given."""
-    flags = accumulate(argv, lambda flag, word: word.partition("=")[0] if word.startswith("--") else flag)
+    flags = accumulate(argv, _flag_so_far)
     parts = [*zip(flags, argv, strict=True), *((name, f"{name}={value}") for name, value in env.items())]
     sizes = [(len(text.encode(errors="replace")), name) for name, text in parts]
     if (total := sum(size for size, _ in sizes)) > MAX_LAUNCH_BYTES:

@@ -110,8 +110,8 @@ class Tracebacks:
         elif "was the direct cause of the following exception" in text:
             self._link, self._further_left = "caused", 0
         else:
-            label = self._label.match(text)
-            return self._read_unlabelled(_GROUP_MARGIN.sub("", text[label.end() :] if label else text))
+            found = self._label.match(text)
+            return self._read_unlabelled(_GROUP_MARGIN.sub("", text[found.end() :] if found else text))
         return None
 
     def _read_unlabelled(self, text: str) -> Raised | None:
