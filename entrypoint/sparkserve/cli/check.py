@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from sparkserve.cli.options import add_settings_options, request_from
 from sparkserve.cli.output import print_findings, print_json
+from sparkserve.host.checkpoint import with_local_model_checked
 from sparkserve.models.checks import with_model_checks
 from sparkserve.plan.launch import Plan
 from sparkserve.plan.planner import make_plan
@@ -30,4 +31,5 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace, reference: str | None) -> Plan:
-    return with_model_checks(make_plan(replace(request_from(args, reference), assume_nodes=True)))
+    plan = make_plan(replace(request_from(args, reference), assume_nodes=True))
+    return with_local_model_checked(with_model_checks(plan))

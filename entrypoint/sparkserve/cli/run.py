@@ -14,6 +14,7 @@ from sparkserve.cli.output import print_findings, print_json, say
 from sparkserve.cli.run_options import configure as configure
 from sparkserve.cli.run_options import parse as parse
 from sparkserve.cli.run_options import request_of
+from sparkserve.host.checkpoint import with_local_model_checked
 from sparkserve.models.checks import check_before_download, with_model_checks
 from sparkserve.plan.launch import Plan
 from sparkserve.plan.planner import make_plan
@@ -63,7 +64,7 @@ def _run(args: argparse.Namespace, claimed: ExitStack) -> int:
         if plan.ok and (args.build_only or not args.download_only):
             source.ask_about_scripts(plan)
     if args.dry_run or not plan.ok:
-        return _report(plan, args)
+        return _report(with_local_model_checked(plan), args)
     _claim(args, claimed, plan.name)
     return _fetch_and_serve(request, plan, args, claimed)
 

@@ -1,12 +1,13 @@
 """Check a launch's weights on the host, as its container will, while the earlier server still runs."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from sparkserve.base.findings import Finding, Refusal, error, has_errors
 from sparkserve.base.paths import working_folder
 from sparkserve.host.mounts import model_folder
-from sparkserve.plan.launch import Launch
+from sparkserve.plan.launch import Launch, Plan
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import EUGRS_HF_HOME
 from sparkserve.weights.as_launched import check_as_launched
@@ -21,6 +22,20 @@ def check_local_model(launch: Launch) -> None:
     """Refuse a model in a folder of the user's that cannot load. The boot reports the warnings."""
     if (folder := _on_host(launch)) and not folder.is_file():  # a file is one GGUF
         _refuse_errors(_check_model(launch, folder))
+
+
+def with_local_model_checked(plan: Plan) -> Plan:
+    """Add to an accepted plan what a start would refuse in its model's folder.
+
+    The size is left out: a start weighs it against this machine's memory, and a plan is for a Spark's.
+    """
+    try:
+        if plan.launch and plan.ok:
+            check_local_model(plan.launch)
+    except Refusal as refusal:
+        found = (finding for finding in refusal.findings if finding.code != "weights-too-large")
+        return replace(plan, findings=tuple(dict.fromkeys((*plan.findings, *found))))
+    return plan
 
 
 def check_downloads(launch: Launch) -> None:

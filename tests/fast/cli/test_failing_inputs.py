@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from sparkserve.cli.main import main
+from tests.support.checkpoints import write_checkpoint
 
 INPUTS = Path(__file__).parents[2] / "data/failing-inputs"
 EXPLAIN = "logs --explain {}/vllm.log"
@@ -56,6 +57,17 @@ def test_the_command_gives_the_true_cause_and_a_way_on(case, capsys, monkeypatch
         each for each in phrases.split("|") if (each.removeprefix("!") in printed) == each.startswith("!")
     ]
     assert (ended, wrong) == (status, []), printed
+
+
+@pytest.mark.parametrize("command", ["check", "run --dry-run"])
+def test_a_shard_that_is_cut_short_is_found_before_a_start(home, capsys, command):
+    model = write_checkpoint(home / "model")
+    (home / "mine.yaml").write_text(f"format: 1\nmodel: {{repo: {model}}}\n")
+    assert main([*command.split(), f"{home}/mine.yaml"]) == 0
+    shard = next(model.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert main([*command.split(), f"{home}/mine.yaml"]) == 1
+    assert "[checkpoint-damaged]" in capsys.readouterr().err
 
 
 def test_doctor_refuses_the_cache_that_a_start_would(capsys, monkeypatch):
