@@ -124,3 +124,10 @@ def compute_slot_mapping(
         if enabled and state >= 0:
             at = positions[start:end]
             slots[start:end] = table[state, at // block_size].long() * block_size + at % block_size
+
+
+def compute_encoder_slots(
+    starts: Tensor, positions: Tensor, table: Tensor, slots: Tensor, block_size: int
+) -> None:
+    """An encoder keeps no state: `table` has a row for each request of the batch, in a cache for one step."""
+    compute_slot_mapping(table, slots, torch.arange(len(table)), starts, positions, block_size, True, -1)

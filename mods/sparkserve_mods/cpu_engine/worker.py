@@ -51,5 +51,8 @@ def _install_operators() -> None:
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     # On a CPU with AMX, vLLM would repack linear weights for a kernel that this wheel lacks.
     layer_utils.check_cpu_sgl_kernel = lambda *_: False
+    torch.ops._C.compute_slot_mapping_kernel_impl = batch.compute_encoder_slots
+    # These activations look their kernel up when they are made, and on a CPU never call it.
+    torch.ops._C.gelu_new = torch.ops._C.gelu_fast = torch.ops._C.gelu_quick = None
     # NUMA binding, which an unprivileged container may not do anyway.
     torch.ops._C.init_cpu_memory_env = lambda nodes: None

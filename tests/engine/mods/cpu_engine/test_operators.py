@@ -44,6 +44,14 @@ def test_block_tables_and_slots_are_padded():
     assert (gathered.tolist(), slots.tolist()) == ([[5, 9], [7, 3], [0, 0]], [23, 36, 30, -1])
 
 
+def test_an_encoders_requests_each_begin_a_block():
+    slots = torch.zeros(5, dtype=torch.long)
+    batch.compute_encoder_slots(
+        tensor([0, 3, 5]), tensor([0, 1, 2, 0, 1]), tensor([[0, 1], [2, 3]]), slots, 2
+    )
+    assert slots.tolist() == [0, 1, 2, 4, 5]
+
+
 def test_samples_follow_the_tempered_distribution_and_the_seed():
     logits, draws = tensor([0.0, 1.0, 2.0, -torch.inf]), 4000
 
