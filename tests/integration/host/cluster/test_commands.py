@@ -54,7 +54,8 @@ def test_status_and_logs_cover_every_node_that_answers(ranks):
         rank.reaches(status="ready")
     (ranks.nodes[1] / "off").touch()
     status = ranks.cli.run("status")
-    assert [line.split()[:5] for line in status.stdout.splitlines()[2:]] == [
+    table = status.stdout.partition("\n\n")[0]  # the live figures follow
+    assert [line.split()[:5] for line in table.splitlines()[2:]] == [
         ["rank", "1", "worker", "w1", "unreachable"],
         ["rank", "2", "worker", "w2", "ready"],
     ]
