@@ -8,6 +8,7 @@ from pathlib import Path
 from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from sparkserve.base import files
 from sparkserve.base.findings import Finding, Refusal, error, has_errors, refuse, warning
@@ -110,9 +111,11 @@ def _parse_pin(entry: str, wheel_names: list[str], where: str) -> tuple[Pin | No
         if len(text) > MAX_REQUIREMENT_CHARACTERS or text.count("(") > 50:
             raise InvalidRequirement(text)
         requirement = Requirement(text)
+        for specifier in requirement.specifier:
+            Version(specifier.version.removesuffix(".*"))  # `===` takes any text
         for target in TARGETS if requirement.marker else ():
             Marker(str(requirement.marker)).evaluate(target.environment())  # as a `Pin` will
-    except (InvalidRequirement, InvalidMarker, UndefinedComparison, UndefinedEnvironmentName):
+    except (InvalidRequirement, InvalidMarker, InvalidVersion, UndefinedComparison, UndefinedEnvironmentName):
         message = f"{shown!r} is not a requirement ({where})"
         return None, [error("lock-syntax", message, "Write name==version --hash=sha256:HEX.")]
 

@@ -259,8 +259,9 @@ def test_deep_json_is_refused_or_converted_whole(tmp_path, levels):
     assert value in plan(tmp_path, converted).launch.nodes[0].argv
 
 
-def test_a_marker_that_cannot_be_written_again_is_refused(tmp_path):
-    _, findings = read_lock(tmp_path, """a==1 ; platform_machine == '"\\ud800"' --hash=sha256:00\n""")
+@pytest.mark.parametrize("pin", ["""a==1 ; platform_machine == '"\\ud800"'""", "a====1"])
+def test_a_pin_that_cannot_be_written_again_is_refused(tmp_path, pin):
+    _, findings = read_lock(tmp_path, f"{pin} --hash=sha256:00\n")
     assert [finding.code for finding in findings] == ["lock-syntax"]
 
 
