@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -17,7 +18,8 @@ _Comparison = TypeVar("_Comparison", bound="DataclassInstance")
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Parse the command's own options, or `compare A B`. `compare` in the result says which."""
-    if not argv or argv[0] != "compare":
+    words = list(dropwhile("--json".__eq__, argv))
+    if words[:1] != ["compare"]:
         return parser.parse_args(argv, argparse.Namespace(compare=False))
     parser = argparse.ArgumentParser(
         prog=f"{parser.prog} compare",
@@ -26,7 +28,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     parser.add_argument("a", type=Path, metavar="A.json", help="saved results")
     parser.add_argument("b", type=Path, metavar="B.json", help="the results to judge against A")
     parser.add_argument("--json", action="store_true", help="print JSON, not Markdown tables")
-    return parser.parse_args(argv[1:], argparse.Namespace(compare=True))
+    return parser.parse_args(words[1:], argparse.Namespace(compare=True, json=len(words) < len(argv)))
 
 
 def show_comparison(comparison: _Comparison, markdown: Callable[[_Comparison], str], *, as_json: bool) -> int:

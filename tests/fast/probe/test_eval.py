@@ -46,7 +46,7 @@ def test_likelihood_is_saved_with_its_stack_and_compared(run):
     assert f"| all text | {tokens:,} | 2.0000 | 7.39 | 0.0% |" in printed
     assert "<details>" in printed and "`scripted`" in printed
 
-    same = run("compare", "a", "again", "--json")
+    same = run("--json", "compare", "a", "again")
     assert {change["verdict"] for change in same["changes"]} == {"the same"}
     assert (same["top_token"]["share"], same["stack"]) == (
         1,
@@ -193,6 +193,11 @@ def test_like_servers_seldom_differ_and_unlike_ones_do():
 
 def test_two_cases_that_both_change_settle_nothing():
     assert compare(graded([[100], [100]]), graded([[0], [0]])).changes[0].verdict == "too few cases"
+
+
+def test_equal_scores_claim_no_interval():
+    [change] = compare(graded([[100], [0]]), graded([[100], [0]])).changes
+    assert (change.verdict, change.noise) == ("the same", None)
 
 
 def test_likelihood_asks_for_more_text_and_goes_by_bytes_across_tokenizers():

@@ -107,7 +107,7 @@ def _score_change(suite: str, cases: Sequence[tuple[Graded, Graded]]) -> Change 
     difference, noise = _rate([b - a for a, b in pairs], [1] * len(pairs))
     figure = f"{suite} score"
     if all(a == b for a, b in pairs):
-        return Change(figure, before, after, noise, "the same")
+        return Change(figure, before, after, None, "the same")  # no spread, so no interval can be estimated
     if noise == 0 and 2 * 0.5 ** len(pairs) > 0.01:
         noise = None  # so few tosses of a coin may well all fall alike
     verdict, done, more = _verdict(difference, noise), max(map(len, runs)), None
