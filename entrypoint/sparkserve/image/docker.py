@@ -161,11 +161,8 @@ def list_tags(repository: str, label: str) -> list[str]:
 
 def list_images(repository: str) -> list[dict[str, Any]]:
     """Return the details of each image that has a tag in a repository."""
-
-    def ask(client: "APIClient") -> list[dict[str, Any]]:
-        return [client.inspect_image(each) for each in dict.fromkeys(client.images(repository, quiet=True))]
-
-    return _ask("image ls", repository, ask)
+    ids = _ask("image ls", repository, lambda client: client.images(repository, quiet=True))
+    return [details for each in dict.fromkeys(ids) if (details := inspect("image", each))]
 
 
 def images_in_containers() -> set[str]:
