@@ -30,3 +30,11 @@ def test_a_failed_change_brings_every_rank_back_and_restart_goes_back_further(ba
 
         cli.run("restart", "--previous")
         assert serves() == ["first"]
+
+        alone = ("--solo", "--", "--pipeline-parallel-size=1")
+        said = cli.run("run", *start, f"-eSCRIPTED_ENGINE={failing}", *alone, status=1).stderr
+        assert "[rolled-back]" in said and serves() == ["first"], said
+        cli.run("run", *start, "-eSERVED_MODEL_NAME=alone", *alone)
+        said = cli.run("run", *start, f"-eSCRIPTED_ENGINE={failing}", status=1).stderr
+        assert "[rolled-back]" in said and pair.worker.containers() == [], said
+        assert (pair.state.healthy, pair.state.nodes, pair.state.models) == (True, 1, ["alone"])
