@@ -445,7 +445,8 @@ REFUSES(cuStreamSetAttribute)
     return LAUNCH(kernel, dim3(), dim3(), 0);         \
   }
 MULTIPLIES(cublasGemmEx) MULTIPLIES(cublasGemmStridedBatchedEx) MULTIPLIES(cublasSgemm_v2) MULTIPLIES(cublasSgemv_v2)
-MULTIPLIES(cublasSgemmStridedBatched) MULTIPLIES(cublasLtMatmul)
+MULTIPLIES(cublasSgemmStridedBatched) MULTIPLIES(cublasDgemm_v2) MULTIPLIES(cublasDgemv_v2)
+MULTIPLIES(cublasLtMatmul)
 CREATES(cublasCreate_v2) CREATES(cublasLtCreate) CREATES(cublasLtMatmulDescCreate) CREATES(cublasLtMatrixLayoutCreate)
 CREATES(cublasLtMatmulPreferenceCreate)
 SUCCEEDS(cublasDestroy_v2) SUCCEEDS(cublasSetStream_v2) SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasSetMathMode)

@@ -130,6 +130,8 @@ class _UnbuiltModule(SimpleNamespace):
             raise AttributeError(function)
         if function.endswith("tactic_num"):  # how many kernels the autotuner may choose among
             return lambda: 1
+        if function.endswith("get_algos"):  # how many more cuBLAS offers
+            return lambda *_: 0
         if function == "plan":
             return lambda *_: []
         return _skip(f"flashinfer.{self.module}.{function}")
@@ -153,8 +155,10 @@ class _SparseMlaHostCode:
 
 
 def _flashinfer(compilers):
+    from flashinfer.gemm import gemm_base
     from flashinfer.jit.core import JitSpec
 
+    gemm_base.CUDNN_AVAILABLE = False  # It is closed and needs a real driver, so the autotuner goes without.
     real_load = JitSpec.build_and_load
 
     def load(spec):

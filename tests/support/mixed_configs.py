@@ -107,6 +107,12 @@ GLM = {
         "index_kpool": 4,
         "mhc": True,
         "hc_mult": 4,
+        "mla_use_nope": True,
+        "indexer_rope_interleave": True,
+        "num_nextn_predict_layers": 1,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_router_dtype": "float32",
     },
     "vision_config": {"depth": 1},
 }

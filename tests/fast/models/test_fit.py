@@ -139,7 +139,8 @@ def test_no_configuration_gives_a_traceback(tmp_path, capsys):
 def test_a_servers_memory_is_its_share_or_on_a_cpu_its_parts(tmp_path):
     assert node_bytes(plan(tmp_path, "qwen3-4b").accepted(), 100 * GIB) == 33 * GIB
     # The demo's weights are stored in 16 bits and served in 32.
-    assert node_bytes(plan(tmp_path, "demo").accepted()) == CPU_PROCESSES + 540_000_000 + GIB // 2
+    undownloaded = plan(tmp_path, "demo", inherited={"HF_HUB_CACHE": str(tmp_path / "empty")})
+    assert node_bytes(undownloaded.accepted()) == CPU_PROCESSES + 540_000_000 + GIB // 2
 
 
 def test_a_gpu_recipe_is_never_said_to_have_been_served_on_a_cpu():
