@@ -10,7 +10,7 @@ from sparkserve.models.footprint import CPU_PROCESSES, SPARK_BYTES, node_bytes
 from sparkserve.recipes.catalogue import STARTER, catalogue
 from sparkserve.recipes.listing import summaries
 from tests.support.described_models import BERT, LLAMA_70B, QWEN3_8B, errors, reported, write_model
-from tests.support.planning import plan
+from tests.support.planning import ARCH, plan
 
 GIB = 2**30
 _LATENT = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "num_hidden_layers": 61}
@@ -139,7 +139,7 @@ def test_no_configuration_gives_a_traceback(tmp_path, capsys):
 def test_a_servers_memory_is_its_share_or_on_a_cpu_its_parts(tmp_path):
     assert node_bytes(plan(tmp_path, "qwen3-4b").accepted(), 100 * GIB) == 33 * GIB
     # The demo's weights are stored in 16 bits and served in 32.
-    undownloaded = plan(tmp_path, "demo", inherited={"HF_HUB_CACHE": str(tmp_path / "empty")})
+    undownloaded = plan(tmp_path, "demo", inherited=ARCH | {"HF_HUB_CACHE": str(tmp_path / "empty")})
     assert node_bytes(undownloaded.accepted()) == CPU_PROCESSES + 540_000_000 + GIB // 2
 
 
