@@ -115,11 +115,12 @@ class NodeSpec(BaseModel):
         download = ("HF_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
         engine = {name: env.get(name) for name in self.variables if not name.upper().startswith(download)}
         # A later setting counts only once changed, so that an image without it arrives at the same hash.
-        unchanged = Supervision.model_fields.keys() - self.supervision.model_dump(exclude_defaults=True)
+        # The first release hashed its defaults as they are written: 5400, and not 5400.0.
+        defaults = {name: Supervision.model_fields[name].default for name in FIRST_SUPERVISION}
         parts = [
             self.argv,
             engine,
-            self.supervision.model_dump(exclude=unchanged - FIRST_SUPERVISION.keys()),
+            defaults | self.supervision.model_dump(exclude_defaults=True),
             self.nodes,
             self.command,
             self.surroundings,

@@ -136,4 +136,4 @@ def test_the_new_settings_change_a_servers_identity_only_when_set(tmp_path):
         return order.model_copy(update={"argv": ("vllm",), "variables": ()}).identity({})
 
     assert identity().startswith("7a93c4469db9af4e")  # what an image without these settings records
-    assert identity(HOST_RESERVE_GIB="6") != identity()
+    assert identity(HOST_RESERVE_GIB="6") != identity() == identity(BOOT_TIMEOUT="5400")

@@ -62,6 +62,11 @@ def test_a_start_that_cannot_work_leaves_the_server_alone(serving, tmp_path):
     refused(serving, "line-too-long", f"--config={tmp_path / 'long.env'}")
 
 
+def test_the_same_start_again_changes_nothing(serving):
+    before = serving.state.launch_id
+    assert "already running" in serving.run(*GOOD).stderr and serving.state.launch_id == before
+
+
 def test_what_only_the_entrypoint_knows_is_asked_before_the_stop(serving):
     python = serving.venv / "bin/python"
     working = python.read_text()
