@@ -143,3 +143,12 @@ def test_the_command_writes_a_recipe_that_plans(tmp_path, monkeypatch, way):
     assert main(["convert", way, "-o", "recipes/new.yaml"]) == 0
     result = plan(tmp_path, "new")
     assert result.ok and flags(result)["--max-model-len"] == "4096"
+
+
+def test_eugrs_launcher_gives_its_image_variables_and_mods():
+    options = f"--solo -t other --apply-mod mods/fix \\\n  -e {SET} -n a,b"
+    recipe, [finding] = converted(f"export UNSEEN=1\n./launch-cluster.sh {options} \\\n  exec {SERVE}")
+    assert recipe == EXPECTED | {"image": "other", "script_mods": ["mods/fix"]}
+    assert "left out: -n (post, line 2)" in finding.message
+    with pytest.raises(Refusal, match="line 3"):
+        converted(f"./launch-cluster.sh {options} \\\n  exec {SERVE} --seed $(date)")

@@ -34,7 +34,7 @@ class DockerRun:
 def read_docker_run(text: str, where: Callable[[int], str]) -> DockerRun:
     """`text` is what follows `docker run`."""
     text = re.sub(r"\$\(pwd\)|`pwd`", "$PWD", re.sub(r"\$\(id -[ug]n?\)", "0", text))
-    words = [word for statement in statements(text, _unexpanded, where) for word in statement.words]
+    words = [word for statement in statements(text, unexpanded, where) for word in statement.words]
     options: list[tuple[str, Word]] = []
     while words and words[0].text.startswith("-"):
         word = words.pop(0)
@@ -59,16 +59,22 @@ def read_docker_run(text: str, where: Callable[[int], str]) -> DockerRun:
     rest = [Word(each.text, image.line) for each in given("--entrypoint")[-1:] if each.text] + rest
     rest, findings = _on_this_machine(rest, given("--volume"), where)
     findings += _left_out(options, where)
-    exports = [Word(f"export {_quoted(each.text)};", each.line) for each in given("--env")]
+    exports = [Word(f"export {quoted(each.text)};", each.line) for each in given("--env")]
     call = _call(rest, image.line, given("--publish"))
     return DockerRun(image.text, _on_their_lines([*exports, *call]), findings)
 
 
-def _unexpanded(name: str, default: str | None, line: int) -> str:
+def unexpanded(name: str, default: str | None, line: int) -> str:
+    """Keep a variable in its word, for `quoted` to write again."""
     return _VARIABLE + (f"${{{name}}}" if default is None else f"${{{name}:-{default}}}") + _VARIABLE
 
 
-def _quoted(text: str) -> str:
+def as_written(text: str) -> str:
+    return text.replace(_VARIABLE, "")
+
+
+def quoted(text: str) -> str:
+    """The word as shell text, in which only the variables that `unexpanded` kept are expanded."""
     parts = enumerate(text.split(_VARIABLE))
     return "".join(part if number % 2 else part and shlex.quote(part) for number, part in parts) or "''"
 
@@ -77,8 +83,8 @@ def _call(words: list[Word], line: int, published: list[Word]) -> list[Word]:
     """The container's command. vLLM's own image has `vllm serve` as its entrypoint."""
     program = basename(words[0].text) if words else ""
     if program in ("bash", "sh") and len(words) == 3 and re.fullmatch(r"-\w*c", words[1].text):
-        return [Word(words[2].text.replace(_VARIABLE, ""), words[2].line)]
-    call = [Word(_quoted(word.text), word.line) for word in words]
+        return [Word(as_written(words[2].text), words[2].line)]
+    call = [Word(quoted(word.text), word.line) for word in words]
     if not re.fullmatch(r"vllm|python[\d.]*|exec|env", program):
         call.insert(0, Word("vllm" if program == "serve" else "vllm serve", line))
     spelt = " ".join(word.text for word in call)
@@ -106,7 +112,7 @@ def _on_this_machine(
             start = outside.rstrip("/").replace("\\", "\\\\")
             words = [Word(under.sub(rf"\g<1>{start}", word.text), word.line) for word in words]
         elif used or not _CACHE.search(inside):
-            mount = clip(volume.text.replace(_VARIABLE, ""))
+            mount = clip(as_written(volume.text))
             message = f"the mount {mount} is left out ({where(volume.line)})"
             findings.append(
                 warning("key-not-followed", message, "Pass it to `run` with -v, if it is needed.")

@@ -9,6 +9,7 @@ from sparkserve.base.findings import Finding, refuse, warning
 from sparkserve.base.yamlfile import Document
 from sparkserve.recipes.foreign.braces import MAX_LENGTH
 from sparkserve.recipes.foreign.docker_run import read_docker_run
+from sparkserve.recipes.foreign.launch_cluster import read_launcher_options
 from sparkserve.settings.rules import HOST_VARIABLES
 
 MAX_LINES = 1000
@@ -25,6 +26,7 @@ _LAUNCH = re.compile(
     rf"(?P<before>(?:[^\n`'\"]{{1,300}}?(?:&&|;)[ \t]*)??)"
     rf"(?P<variables>(?:(?:env[ \t]+)?[A-Za-z_]\w*={_VALUE}(?:\s|\\\n)+)*+)"
     r"(?:(?:sudo(?: -E)?|nohup|exec|time|uv run)[ \t]+)*+"
+    r"(?:[\w./~-]*launch-cluster\.sh(?P<launcher>\s[^;&|]{0,5000}?)(?<=\s)exec[\s\\]+)?"
     r"(?P<call>(?:[\w./~-]*/)?(?:vllm[ \t]+serve"
     r"|python[\d.]*[ \t]+(?:-u[ \t]+)?-m[ \t]+vllm\.entrypoints\.[\w.]+)"
     r"|(?P<docker>(?:docker|podman)[ \t]+(?:container[ \t]+)?run))(?=\s|\Z)"
@@ -84,17 +86,23 @@ def read_pasted(text: str, label: str) -> tuple[Document, list[Finding]]:
     others = [each for each in (*before, *commands[commands.index(launch) + 1 :]) if each not in kept]
     findings = [_left_out(others, label)] if others else []
 
-    data = {"recipe_version": "1"}
+    data: dict[str, object] = {"recipe_version": "1"}
     rest = launch.text[found.end() :]
     if output := _OUTPUT.search(rest, max(0, len(rest) - _LONGEST_OUTPUT)):
         rest = rest[: output.start()]
+    start = launch.line + found["variables"].count("\n")
+    if found["docker"] or found["launcher"]:  # the container has only the variables that -e names
+        kept = [replace(each, text=re.sub(r"^export\b", "", each.text)) for each in kept]
     if found["docker"]:
-        start = launch.line + found["variables"].count("\n")
         run = read_docker_run(rest, lambda line: where(start + line))
         data["container"], findings = run.image, [*findings, *run.findings]
-        # The container has only the variables that -e names.
-        kept = [replace(each, text=re.sub(r"^export\b", "", each.text)) for each in kept]
         call = f"{found['variables']};{run.command}"
+    elif found["launcher"]:
+        options = read_launcher_options(found["launcher"], lambda line: where(start + line))
+        data |= {"container": options.image, "mods": options.mods}
+        findings += options.findings
+        lines = "\n" * launch.text.count("\n", found.end("variables"), found.start("call"))
+        call = f"{found['variables']};{options.exports}{lines}{found['call']}{rest}"
     else:
         call = found["variables"] + found["call"] + rest
     script = ""
