@@ -19,7 +19,7 @@ SPARK_BYTES = round(SPARK_MEMORY_GIB * GIB)
 WORKING = 2 * GIB
 """Activations and CUDA graphs. DeepSeek-V4-Flash took 1.9 GiB for them on an H200."""
 CPU_PROCESSES = 2 * GIB
-"""The supervisor, vLLM's two processes and their activations on a CPU. See docs/models.md."""
+"""An allowance for the supervisor, vLLM's two processes and their activations on a CPU."""
 
 _VLLMS_BATCHED_TOKENS = 2048
 """Its default for a server on a GB10, and on a CPU."""
