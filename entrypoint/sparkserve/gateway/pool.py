@@ -148,6 +148,8 @@ class Pool:
                 return self._grant(model)
             if model.endpoint or model.stopping or model.is_changing:
                 await asyncio.sleep(_POLL)
+            elif model.failure and model.failure.seconds_left and not model.asked_for:
+                return self._turn_away(model, model.failure.findings)  # nobody else has started it after all
             elif await self._boot(model):
                 return None
         return None
@@ -168,8 +170,10 @@ class Pool:
             model.step = "checking this machine"
             port = self._port_for(launch)
             log.info("Starting %s on port %d.", model.name, port)
-            await self.launcher.start(model.name, model.reference, port)
-            await self.lookout.refresh()
+            try:
+                await self.launcher.start(model.name, model.reference, port)
+            finally:
+                await self.lookout.refresh()  # or a failed one would seem to be starting still
             if model.endpoint is None:
                 raise refuse(
                     "stopped", f"{model.name} stopped just after its start", "See `sparkserve logs`."
