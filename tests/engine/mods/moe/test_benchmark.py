@@ -36,7 +36,7 @@ def test_the_docs_hold_the_measured_tables(run):
     status, out, _ = run("--load", MEASURED)
     _, *tables = out.strip().split("\n\n")
     assert (status, len(tables)) == (0, 4)
-    docs = (ROOT / "docs" / "kernels.md").read_text()
+    docs = (ROOT / "docs" / "evidence.md").read_text()
     assert [table for table in tables if table not in docs] == []
 
 
