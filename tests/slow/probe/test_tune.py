@@ -7,7 +7,7 @@ import requests
 
 from tests.support.serving import Cli, assert_chats
 
-# So small a cache holds 4,096 tokens and not 8,192, which only the boot finds out.
+# So small a cache holds 4,096 tokens and not 8,192, which without the memory check only the boot finds out.
 CACHE = ("--", "--kv-cache-memory-bytes=256M")
 SMALL = ("--prompt-tokens=128", "--output-tokens=16", "--runs=3")
 
@@ -20,6 +20,7 @@ def assert_is_the_first(url):
 def test_three_values_of_which_one_cannot_boot_with_ctrl_c_between(tmp_path):
     places = {"DOCKER_HOST": f"unix://{tmp_path}/no-engine.sock", "SPARKSERVE_CONFIG": tmp_path}
     cli = Cli(tmp_path, **places, WARM_UP_REQUESTS="0")
+    cli.env_file.write_text("MEMORY_CHECK=0\n")
     with cli.serving("demo", "--solo", "--native", *CACHE) as start:
         options = (f"--config={cli.env_file}", "--solo", f"--port={start.url.rpartition(':')[2]}", *SMALL)
         words = ("tune", "demo", "--try=MAX_MODEL_LEN=8192,2048,4096", *options)
