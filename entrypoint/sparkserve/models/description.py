@@ -10,6 +10,7 @@ from sparkserve.base.files import read_text, replacing
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import cache_root
 from sparkserve.models.config import ModelConfig, count, section
+from sparkserve.weights.access import permission_explained
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.files import is_weight
 from sparkserve.weights.headers import CheckpointError, read_json
@@ -115,13 +116,14 @@ def describe(weights: Weights, env: Mapping[str, str], *, online: bool) -> Descr
     Returns None if they lack it and the Hub may not be asked.
     """
     served, seen = RepoCache(hub_cache(env), weights.repo), _seen(weights.repo)
-    held = served.known_commit(weights.revision)
     online = online and not is_offline(env)
-    # A branch that no download has been held to may have moved, so the Hub is asked where it may be.
-    commit = held or (None if online else seen.known_commit(weights.revision))
-    for cache in (served, seen) if commit else ():
-        if (manifest := cache.manifest(str(commit))) and _has_small_files(cache, manifest):
-            return _description(cache, manifest, weights)
+    with permission_explained(served, env):
+        held = served.known_commit(weights.revision)
+        # A branch that no download has been held to may have moved, so the Hub is asked where it may be.
+        commit = held or (None if online else seen.known_commit(weights.revision))
+        for cache in (served, seen) if commit else ():
+            if (manifest := cache.manifest(str(commit))) and _has_small_files(cache, manifest):
+                return _description(cache, manifest, weights)
     return _fetch(seen, weights, held, env) if online else None
 
 
@@ -131,8 +133,9 @@ def downloaded(weights: Weights, env: Mapping[str, str]) -> Description | None:
         RepoCache(hub_cache(env), weights.repo),
         _seen(weights.repo).known_commit(weights.revision),
     )
-    if commit is None or served.manifest(commit) is None:
-        return None
+    with permission_explained(served, env):
+        if commit is None or served.manifest(commit) is None:
+            return None
     return describe(replace(weights, revision=commit), env, online=False)
 
 
