@@ -35,6 +35,9 @@ class Candidate:
     trial: Trial
     """Not yet measured. If the plan is refused, it says why."""
 
+    def in_round(self, number: int) -> "Candidate":
+        return replace(self, trial=self.trial.model_copy(update={"round": number}))
+
     def is_served_by(self, running: StoredLaunch | None) -> bool:
         if not (running and self.plan.ok and is_serving(running)):
             return False
@@ -48,7 +51,7 @@ def _essence(launch: Launch) -> str:
 
 
 def plan_trials(request: Request, args: argparse.Namespace) -> list[Candidate]:
-    """Plan every combination, and refuse a tuning that could show nothing."""
+    """Plan every combination in every round, and refuse a tuning that could show nothing."""
     base, candidates = make_plan(request), []
     able = base.launch.recipe.capabilities if base.launch else ()
     if able and set(able).isdisjoint(CAPABILITIES):
@@ -75,7 +78,8 @@ def plan_trials(request: Request, args: argparse.Namespace) -> list[Candidate]:
     if len(accepted) > 1 and len(set(accepted)) == 1:
         message = f"every value of {', '.join(args.combinations[0])} starts the same server"
         raise refuse("no-effect", message, f"`sparkserve show {args.recipe}` lists the settings.")
-    return candidates
+    again = [each.in_round(n) for n in range(2, args.rounds + 1) for each in candidates if each.plan.ok]
+    return candidates + again
 
 
 def _launchable(candidate: Candidate) -> tuple[Launch, Request]:

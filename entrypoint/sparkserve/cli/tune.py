@@ -35,37 +35,44 @@ class _Tuning:
     path: Path
     last: Journal
     last_boot_s: float | None
-    done: dict[str, Trial] = field(default_factory=dict)
-    """By key."""
+    done: dict[tuple[str, int], Trial] = field(default_factory=dict)
+    """By slot."""
+
+    def label(self, trial: Trial) -> str:
+        return f"{trial}" + (f", round {trial.round}" if self.args.rounds > 1 else "")
 
     def resume(self) -> None:
         """Take over what needs no boot: a refused plan, and a trial of an interrupted tuning."""
         for candidate in self.candidates:
             if not candidate.plan.ok:
-                self.done[candidate.trial.key] = candidate.trial
+                self.done[candidate.trial.slot] = candidate.trial
                 say(f"{candidate.trial} is refused: {candidate.trial.findings[0].message}")
             elif trial := self.last.resumed(candidate.trial):
-                self.done[trial.key] = trial
-                say(f"{trial} is taken from the interrupted tuning.")
+                self.done[trial.slot] = trial
+                say(f"{self.label(trial)} is taken from the interrupted tuning.")
 
     def pending(self, earlier: StoredLaunch | None) -> list[Candidate]:
         """The trials still to run. One that is serving already goes first, which spares its boot."""
-        left = [each for each in self.candidates if each.trial.key not in self.done]
-        return sorted(left, key=lambda each: not each.is_served_by(earlier))
+        failed = {trial.key for trial in self.done.values() if not trial.is_measured}
+        left = [each for each in self.candidates if each.trial.slot not in self.done]
+        left = [each for each in left if each.trial.key not in failed]
+        return sorted(left, key=lambda each: (each.trial.round, not each.is_served_by(earlier)))
 
     def time_left(self, earlier: StoredLaunch | None) -> str:
         left = self.pending(earlier)
-        boots = sum(not each.is_served_by(earlier) for each in left)
+        boots = len(left) - any(each.is_served_by(earlier) for each in left[:1])
         seen = [*self.last.trials, *self.done.values()]
         return estimate(len(left), boots + bool(earlier and boots), seen, self.last_boot_s)
 
     def run(self, earlier: StoredLaunch | None) -> None:
         saved = [] if self.last.finished else list(self.last.trials)
         for candidate in self.pending(earlier):
+            if candidate not in (left := self.pending(None)):
+                continue  # it failed in an earlier round
             say(f"\n{self.time_left(earlier)}")
-            say(f"Trial {len(self.done) + 1} of {len(self.candidates)}: {candidate.trial}")
+            say(f"Trial {len(self.done) + 1} of {len(self.done) + len(left)}: {self.label(candidate.trial)}")
             trial, booted = run_trial(candidate, self.args)
-            self.done[trial.key] = trial
+            self.done[trial.slot] = trial
             if booted:
                 saved.append(trial)
                 Journal(trials=saved).save(self.path)
@@ -73,7 +80,7 @@ class _Tuning:
         Journal(finished=True, trials=saved).save(self.path)
 
     def ranking(self) -> Ranking:
-        trials = [self.done[each.trial.key] for each in self.candidates if each.trial.key in self.done]
+        trials = [self.done[each.trial.slot] for each in self.candidates if each.trial.slot in self.done]
         return rank(trials, METRICS[self.args.rank_by])
 
 
@@ -98,7 +105,7 @@ def _dry_run(tuning: _Tuning, name: str) -> int:
     if tuning.args.json:
         print_json({"trials": [trial.values for trial in pending], "estimate": time})
     else:
-        print("\n".join([*map(str, pending), time]))
+        print("\n".join([*map(tuning.label, pending), time]))
     return 0
 
 

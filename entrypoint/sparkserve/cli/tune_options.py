@@ -10,7 +10,7 @@ from pathlib import Path
 from sparkserve.base.entries import NAME, is_secret
 from sparkserve.cli.bench import add_cases, svg_path
 from sparkserve.cli.options import add_setting_option, add_settings_options
-from sparkserve.cli.probing import add_request_options
+from sparkserve.cli.probing import add_request_options, whole_number
 from sparkserve.probe.tuning.ranking import METRICS
 from sparkserve.settings.rules import HOST_VARIABLES
 
@@ -45,6 +45,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="values of a setting or an engine variable; every combination is a trial",
     )
     add("--rank-by", choices=METRICS, default="total", help="default: total, all streams' decode speed")
+    add(
+        "--rounds",
+        type=whole_number(1, 20),
+        default=1,
+        metavar="N",
+        help="boot each trial so many times, in turns, and judge by the noise between boots (default: 1)",
+    )
     add("--keep", action="store_true", help="keep the winner without asking, as `set` would")
     add("--fresh", action="store_true", help="do not resume an interrupted tuning")
     add("--dry-run", action="store_true", help="check and list the trials, and estimate their time")

@@ -132,10 +132,10 @@ def stack_table(differences: Sequence[Difference]) -> str:
     return table(("stack", "A", "B"), rows) if rows else "The stacks are the same."
 
 
-def verdict_text(judged: Change | Judgement) -> str:
+def verdict_text(judged: Change | Judgement, unit: str = "run") -> str:
     more = judged.more_runs
     return judged.verdict + (
-        f"; about {more} more run{'s' * (more > 1)} a side would settle it" if more else ""
+        f"; about {more} more {unit}{'s' * (more > 1)} a side would settle it" if more else ""
     )
 
 

@@ -39,6 +39,27 @@ def test_the_fastest_wins_and_noise_is_called_noise():
     assert {"1. X=b", "3. X=a", "not ranked: X=<d>", "50.0", "40.0"} <= set(drawn)
 
 
+def rounds(name, *speeds, **more):
+    return [trial(name, [speed] * 3, round=number, **more) for number, speed in enumerate(speeds, 1)]
+
+
+def test_rounds_tell_a_lucky_boot_from_a_better_setting():
+    current, lucky = rounds("a", 50, 55, 52, is_current=True), rounds("b", 54, 51, 53)
+    once = rank([current[0], *lucky], DECODE)
+    assert once.is_worth_keeping and "--rounds 3 tests that" in ranking_markdown(once)
+    thrice = rank([*current, *lucky], DECODE)
+    assert (thrice.is_worth_keeping, thrice.standings[0].runs) == (False, pytest.approx([54, 51, 53]))
+    assert "these rounds do not tell it from the current" in ranking_markdown(thrice)
+    assert ranking_markdown(rank([*current, *rounds("c", 70, 74, 72)], DECODE)).endswith("`X=c` wins.")
+
+
+def test_a_fault_in_a_later_round_counts():
+    lost = Trial(values={"X": "b"}, key="b", round=2, findings=[error("oom", "no memory", "")])
+    looping = trial("c", [90], round=2, failed_checks=["repetition"])
+    ranking = rank([*rounds("a", 50, 51), trial("b", [99]), lost, trial("c", [90]), looping], DECODE)
+    assert order(ranking) == ["a", "c"] and "- `X=b`: in round 2, no memory" in ranking_markdown(ranking)
+
+
 def test_a_shorter_wait_is_better():
     trials = [trial(name, runs, metric="ttft_s") for name, runs in (("a", [2, 2]), ("b", [1, 1]))]
     assert order(rank(trials, "ttft_s")) == ["b", "a"]

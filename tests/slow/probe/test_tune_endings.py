@@ -56,6 +56,20 @@ def test_a_start_after_a_killed_tuning_is_the_one_to_put_back(rig):
     rig.cli.run("restart", "--previous")
 
 
+def test_rounds_take_turns_resume_and_spare_a_trial_that_failed(rig):
+    rig.run()
+    words = rig.tuning("3,8,2", "--rounds=2")
+    assert "6 trials and 6 boots" in rig.cli.run(*words, "--dry-run").stdout
+    with rig.held_at(8, words) as process:
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=120)
+    assert rig.boots == [2, 3, 8, 2]
+    document = rig.cli.json(*words)
+    assert rig.boots[4:] == [8, 2, 8, 2] and rig.state.healthy
+    assert document["by_rounds"] and [len(each["runs"]) for each in document["ranked"]] == [2, 2]
+    assert [each["values"] for each in document["unranked"]] == [{"MAX_NUM_SEQS": "3"}]
+
+
 def test_with_no_server_before_there_is_none_after(rig):
     result = rig.cli.run(*rig.tuning("3,4"))
     assert "sparkserve set" in result.stderr and "- `MAX_NUM_SEQS=3`: " in result.stdout

@@ -8,11 +8,15 @@ from sparkserve.probe.tuning.trial import Trial
 _BAR_CELLS = 16
 
 
+def _unit(ranking: Ranking) -> str:
+    return "round" if ranking.by_rounds else "run"
+
+
 def _why_unranked(trial: Trial) -> str:
     first = next((finding for finding in trial.findings if finding.level == "error"), None)
     if first is None:
         return "it lacks this figure in a case that all trials share"
-    return f"{escape(first.message)} ({first.code})"
+    return f"in round {trial.round}, " * (trial.round > 1) + f"{escape(first.message)} ({first.code})"
 
 
 def _row(ranking: Ranking, place: int, standing: Standing) -> list[str]:
@@ -26,7 +30,7 @@ def _row(ranking: Ranking, place: int, standing: Standing) -> list[str]:
         literal(str(trial)),
         number(metric, standing.figure) + (f" ({low}-{high})" if low != high else ""),
         "█" * cells,
-        f"{judged.change:+.1%}, {verdict_text(judged)}" if judged else "",
+        f"{judged.change:+.1%}, {verdict_text(judged, _unit(ranking))}" if judged else "",
         "not scored" if standing.loss is None else f"{standing.loss:.4f}",
         "; ".join(filter(None, notes)),
     ]
@@ -35,17 +39,20 @@ def _row(ranking: Ranking, place: int, standing: Standing) -> list[str]:
 def _conclusion(ranking: Ranking) -> str:
     if (winner := ranking.winner) is None:
         return "There is no winner: every trial has a flaw."
-    name = literal(str(winner.trial))
+    name, unit = literal(str(winner.trial)), _unit(ranking)
     if winner.trial.is_current:
         return "No trial beats the current settings."
     if not ranking.is_worth_keeping:
-        return f"{name} is first, but these runs do not tell it from the current settings."
+        return f"{name} is first, but these {unit}s do not tell it from the current settings."
     rivals = [each.against_first for each in ranking.standings if not each.flaw and each.against_first]
     if not rivals:
         return f"{name} wins, as the only trial that was measured and has no flaw."
     if all(judged.verdict == "worse" for judged in rivals):
-        return f"{name} wins."
-    return f"{name} is first, but these runs do not tell it from every other trial."
+        doubt = (
+            " Each trial had one boot, and two boots of the same settings differ too: --rounds 3 tests that."
+        )
+        return f"{name} wins.{'' if ranking.by_rounds else doubt}"
+    return f"{name} is first, but these {unit}s do not tell it from every other trial."
 
 
 def ranking_markdown(ranking: Ranking) -> str:
@@ -57,7 +64,7 @@ def ranking_markdown(ranking: Ranking) -> str:
         results = [result for each in standings for result in results_of(each.trial, ranking.metric).values()]
         parts = [
             table(headings, [_row(ranking, place, each) for place, each in enumerate(standings, 1)]),
-            f"Median (lowest-highest) of the runs, {over}: {cases}.",
+            f"Median (lowest-highest) of the {_unit(ranking)}s, {over}: {cases}.",
             *flag_notes(results),
             _conclusion(ranking),
         ]
@@ -75,4 +82,5 @@ def ranking_plot(ranking: Ranking, recipe: str) -> str:
             label = f"{place}. {each.trial}" + (f": {case}" if len(ranking.cases) > 1 else "")
             rows.append(Row(label, results_of(each.trial, ranking.metric)[case], marked=bool(each.flaw)))
     rows += [Row(f"not ranked: {trial}", None) for trial in ranking.unranked]
-    return draw(f"Tuning {recipe}", f"Ranked by {HEADINGS[ranking.metric]}", rows)
+    shown = "; the bars show the first round" if ranking.by_rounds else ""
+    return draw(f"Tuning {recipe}", f"Ranked by {HEADINGS[ranking.metric]}{shown}", rows)

@@ -23,7 +23,7 @@ class Journal(BaseModel, frozen=True):
     def resumed(self, planned: Trial) -> Trial | None:
         """The result that an unfinished tuning already has of this trial."""
         for done in () if self.finished else self.trials:
-            if done.key == planned.key:
+            if done.slot == planned.slot:
                 return done.model_copy(update={"is_current": planned.is_current})
         return None
 

@@ -1,7 +1,8 @@
 """Order the trials by one figure, and choose the fastest whose answers are as good as any."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -22,8 +23,10 @@ METRICS = {
 @dataclass(frozen=True)
 class Standing:
     trial: Trial
+    later_rounds: list[Trial]
     figure: float
     runs: list[float]
+    """One value a run, or one a boot where the ranking goes by rounds."""
     against_first: Judgement | None
     """None for the first itself."""
     loss: float | None
@@ -39,6 +42,8 @@ class Ranking:
     standings: list[Standing]
     """The fastest first, but any with a flaw after all that have none."""
     unranked: list[Trial]
+    by_rounds: bool = False
+    """Every ranked trial was booted more than once, so the noise is that between boots."""
 
     @property
     def winner(self) -> Standing | None:
@@ -65,12 +70,14 @@ class Ranking:
                 "loss_per_token": each.loss,
                 "flaw": each.flaw,
                 **each.trial.model_dump(mode="json"),
+                "later_rounds": [trial.model_dump(mode="json") for trial in each.later_rounds],
             }
             for each in self.standings
         ]
         return {
             "format": 1,
             "metric": self.metric,
+            "by_rounds": self.by_rounds,
             "winner": self.winner and self.winner.trial.values,
             "worth_keeping": self.is_worth_keeping,
             "ranked": ranked,
@@ -111,27 +118,48 @@ def _flaw(trial: Trial, best: Evaluation | None) -> str | None:
     return None
 
 
+def _by_combination(trials: Sequence[Trial], metric: str) -> tuple[list[list[Trial]], list[Trial]]:
+    """Return the rounds of each combination that never failed, and the first failure of each other one."""
+    combinations = defaultdict(list)
+    for trial in trials:
+        combinations[trial.key].append(trial)
+    sound, failed = [], []
+    for rounds in combinations.values():
+        if failures := [trial for trial in rounds if not results_of(trial, metric)]:
+            failed.append(failures[0])
+        else:
+            sound.append(rounds)
+    return sound, failed
+
+
 def rank(trials: Sequence[Trial], metric: str) -> Ranking:
-    measured = [trial for trial in trials if results_of(trial, metric)]
-    known = [results_of(trial, metric) for trial in measured]
+    sound, failed = _by_combination(trials, metric)
+    known = [results_of(trial, metric) for rounds in sound for trial in rounds]
     cases = [case for case in next(iter(known), ()) if all(case in each for each in known)]
     if not cases:
-        return Ranking(metric, [], [], list(trials))
-    evaluations = [trial.evaluation for trial in measured if trial.evaluation]
+        return Ranking(metric, [], [], [*(rounds[0] for rounds in sound), *failed])
+    evaluations = [rounds[0].evaluation for rounds in sound if rounds[0].evaluation]
     best = min(evaluations, key=lambda each: loss_per_token(each.passages), default=None)
-    higher = HIGHER_IS_BETTER[metric]
-    rows = [(trial, _runs(trial, metric, cases), _flaw(trial, best)) for trial in measured]
-    rows.sort(key=lambda row: (row[2] is not None, median(row[1]) * (-1 if higher else 1)))
-    first = rows[0][1]
-    standings = [
-        Standing(
+    higher, by_rounds = HIGHER_IS_BETTER[metric], all(len(rounds) > 1 for rounds in sound)
+
+    def standing(rounds: list[Trial]) -> Standing:
+        trial, boots = rounds[0], [_runs(each, metric, cases) for each in rounds]
+        runs = [median(boot) for boot in boots] if by_rounds else boots[0]
+        return Standing(
             trial,
+            later_rounds=rounds[1:],
             figure=median(runs),
             runs=runs,
-            against_first=weigh(median(first), median(runs), first, runs, higher) if place else None,
+            against_first=None,
             loss=loss_per_token(trial.evaluation.passages) if trial.evaluation else None,
-            flaw=flaw,
+            flaw=next(filter(None, (_flaw(each, best) for each in rounds)), None),
         )
-        for place, (trial, runs, flaw) in enumerate(rows)
+
+    first, *others = sorted(
+        map(standing, sound), key=lambda each: (each.flaw is not None, each.figure * (-1 if higher else 1))
+    )
+    judged = [
+        replace(each, against_first=weigh(first.figure, each.figure, first.runs, each.runs, higher))
+        for each in others
     ]
-    return Ranking(metric, cases, standings, [trial for trial in trials if not results_of(trial, metric)])
+    return Ranking(metric, cases, [first, *judged], failed, by_rounds)

@@ -22,6 +22,8 @@ class Trial(BaseModel, frozen=True):
     """As they may be shown."""
     key: str
     """A hash of what is started and measured. An interrupted tuning knows its trials by it."""
+    round: int = 1
+    """Which of this combination's boots it is."""
     is_current: bool = False
     """These values change nothing in the user's settings."""
     boot_s: float | None = None
@@ -34,6 +36,10 @@ class Trial(BaseModel, frozen=True):
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.values.items())
+
+    @property
+    def slot(self) -> tuple[str, int]:
+        return self.key, self.round
 
     @property
     def is_measured(self) -> bool:
