@@ -14,6 +14,7 @@ class Echo:
     def __init__(self, name, reply="Hello"):
         self.name, self.reply = name, reply
         self.go_on, self.dropped = threading.Event(), threading.Event()
+        self.its_turn = threading.Event()
         self.tokens = 0
 
     def serving(self):
@@ -73,6 +74,8 @@ class Echo:
             return web.json_response({**seen, "choices": choices}, status=body.get("status", 200))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
+        if body.get("queued"):
+            await asyncio.to_thread(self.its_turn.wait)
         await response.write(
             f"data: {json.dumps({'choices': [{'delta': {'content': self.reply}}]})}\n\n".encode()
         )

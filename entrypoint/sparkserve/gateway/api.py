@@ -217,12 +217,28 @@ async def _relay(
             await reply.prepare(request)
         elif answer.content_type != _EVENTS:
             raise _as_error(answer.status, await answer.content.read(_ERROR_BYTES))
+        if answer.content_type == _EVENTS:
+            await reply.write(await _first_events(model, answer, request, reply))
         while chunk := await answer.content.readany():
             await reply.write(chunk)
     except aiohttp.ClientConnectionResetError:
         return  # the client has left
     except aiohttp.ClientError as problem:
         raise _lost(model, problem) from None
+
+
+async def _first_events(
+    model: Model, answer: aiohttp.ClientResponse, request: web.Request, reply: web.StreamResponse
+) -> bytes:
+    """Wait for a stream's first bytes, and keep the client alive through the engine's queue and prefill."""
+    while True:
+        try:
+            async with asyncio.timeout(KEEP_ALIVE_SECONDS) as patience:
+                return await answer.content.readany()
+        except TimeoutError:
+            if not patience.expired():
+                raise
+        await reply.write(keep_alive(request.path, f"{model.name}: waiting for the first token"))
 
 
 def _as_error(status: int, data: bytes) -> ApiError:

@@ -161,6 +161,13 @@ def test_the_answer_streams_and_a_disconnect_reaches_the_server(adopting):
     adopting.wait_for("right", in_flight=0)
 
 
+def test_a_stream_is_kept_alive_until_its_first_token(adopting):
+    with adopting.chat("right", stream=True, queued=True) as reply:
+        first = next(lines := reply.iter_lines(1))
+        adopting.servers["right"].its_turn.set()
+        assert first == b': "right: waiting for the first token"' and b"From the right" in b"".join(lines)
+
+
 def test_a_server_that_dies_in_a_stream_gives_an_error_event(adopting):
     text = adopting.chat("right", "/v1/messages", stream=True, then="die").text
     assert "event: error\n" in text and "model-lost" in text and "[DONE]" not in text
