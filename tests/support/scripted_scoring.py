@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
+CONTEXT = 8192
 # By a word of the question: the tool call, and the answer that follows its result.
 _CALLS = {
     # TC-01 wants get_weather and gives half for a web search. TC-04 wants the unit passed on.
@@ -46,12 +47,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
     def do_GET(self):
-        self._send({"data": [{"id": "scripted"}]}, 200 if self.path == "/v1/models" else 404)
+        self._send(
+            {"data": [{"id": "scripted", "max_model_len": CONTEXT}]},
+            200 if self.path == "/v1/models" else 404,
+        )
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/v1/completions":
             self._send(completion(body, self.server.logprob))
+        elif body.get("max_tokens", 0) >= CONTEXT:
+            self._send({"error": {"message": "max_tokens is beyond the context"}}, 400)
         elif self.path == "/v1/chat/completions" and self.server.refusal and "tools" in body:
             self._send({"error": {"message": self.server.refusal}}, 400)
         elif self.path == "/v1/chat/completions":

@@ -26,7 +26,7 @@ def test_the_score_is_the_known_one_whatever_the_surroundings_say(home, tmp_path
     cases = Evaluation.model_validate(document).suites["tools"]
     known = {"TC-01": [50], "TC-02": [0], "TC-04": [100], "TC-45": []}
     assert {case.name: case.scores for case in cases} == known
-    assert [finding["code"] for finding in document["findings"]] == ["scenario-skipped"]
+    assert [finding["code"] for finding in document["findings"]] == ["answers-limited", "scenario-skipped"]
     assert score(cases) == 50
     assert document["stack"]["versions"]["tool-eval-bench"] == "3.0.0"
     assert (server.keys, other.keys) == ({"Bearer its-key"}, set())
@@ -40,7 +40,7 @@ def test_a_server_that_refuses_tools_gets_no_score_and_its_words_are_passed_on(h
     cli = Cli(tmp_path, SPARKSERVE_HOME=home, DOCKER_HOST=f"unix://{tmp_path}/no-engine")
     with scoring_server(refusal="it needs a parser") as server:
         document = cli.json("eval", "--url", server.url, "--suite=tools", "--scenarios=TC-01", status=1)
-    [finding] = document["findings"]
+    finding = document["findings"][-1]
     assert finding["code"] == "failed-requests" and "it needs a parser" in finding["message"]
     assert score(Evaluation.model_validate(document).suites["tools"]) is None
 

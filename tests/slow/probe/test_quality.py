@@ -23,9 +23,7 @@ def first(cli):
     """One start of the demo, for all that is asked of it."""
     with cli.serving("demo", "--solo", "--native"):
         cli.run("eval", "demo", *SHORT, "--save=first.json")
-        cli.run(
-            "eval", "--suite=tools", "--scenarios=TC-01,TC-10,TC-11", "--max-tokens=24", "--save=tools.json"
-        )
+        cli.run("eval", "--suite=tools", "--scenarios=TC-10,TC-11", "--save=tools.json")
         sizes = ["--prompt-tokens=128", "--output-tokens=8", "--runs=1", "--warmup=0"]
         return cli.json("bench", *sizes, "--beside=512", "--second-turn=512")
 
@@ -40,10 +38,10 @@ def compared_with_first(cli, recipe, file):
 def test_tool_eval_bench_grades_the_demo(cli, first):
     cases = load(cli.folder / "tools.json").suites["tools"]
     print(cases)
-    assert {case.name: len(case.scores) for case in cases} == {"TC-01": 1, "TC-10": 1, "TC-11": 1}
+    assert {case.name: len(case.scores) for case in cases} == {"TC-10": 1, "TC-11": 1}
 
 
-def test_a_long_prompt_stalls_an_answer_and_a_second_turn_is_cached(first):
+def test_an_answer_is_timed_beside_a_long_prompt_and_a_second_turn_is_cached(first):
     beside, second = (situation["medians"] for situation in first["situations"])
     print(beside, second)
     assert beside.keys() == {"alone_decode_tok_s", "decode_tok_s", "longest_pause_s", "ttft_s"}

@@ -27,6 +27,8 @@ from sparkserve.probe.quality.scores import Graded
 LOCK = Path(__file__).with_name("tool-eval-bench.lock")
 SETS = {"standard": [], "short": ["--short"], "hard": ["--hardmode"]}
 _FULL_POINTS = 2
+_OWN_ANSWER_TOKENS = 16384
+"""What the tool asks for, unless it is told otherwise."""
 # No proxy is among them, and no TOOL_EVAL_* variable, which could name another server.
 _INHERITED = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
@@ -92,6 +94,11 @@ def _new_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-", dir=runs))
     (folder / ".env").touch()  # it reads the nearest one, in this folder or any above
     return folder
+
+
+def _answer_tokens(context: int | None) -> int | None:
+    """Return a limit for an answer, where the tool's own would make the server refuse its requests."""
+    return context // 4 if context and context < 2 * _OWN_ANSWER_TOKENS else None
 
 
 def _options(client: Client, scenarios: Sequence[str], max_tokens: int | None) -> list[str]:
@@ -164,7 +171,11 @@ async def run_tools(
     python: Path, client: Client, scenarios: Sequence[str], max_tokens: int | None, progress: Progress
 ) -> ToolRun:
     """Run the scenarios once. `scenarios` is the name of one of `SETS`, or a list of their IDs."""
-    folder = _new_folder()
+    folder, findings = _new_folder(), []
+    if max_tokens is None and (max_tokens := _answer_tokens(client.context_tokens)):
+        message = f"answers were limited to {max_tokens:,} tokens, a quarter of the server's context"
+        fix = f"For the usual conditions, serve with a MAX_MODEL_LEN of {2 * _OWN_ANSWER_TOKENS} or more."
+        findings.append(warning("answers-limited", message, fix))
     argv = [str(python), "-I", "-m", "tool_eval_bench", *_options(client, scenarios, max_tokens)]
     status, complaint = await _execute(argv, folder, client.target.api_key, progress)
     fix = "Check --scenarios, and that `sparkserve smoke --capabilities tools` reaches the model."
@@ -185,4 +196,4 @@ async def run_tools(
         )
         for each in output.scores.scenario_results
     ]
-    return ToolRun(output.tool_eval_bench_version, cases, list(_findings(output, client)))
+    return ToolRun(output.tool_eval_bench_version, cases, [*findings, *_findings(output, client)])
