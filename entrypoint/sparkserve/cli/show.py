@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from itertools import takewhile
 
 from sparkserve.base.entries import shown
 from sparkserve.base.findings import Refusal
@@ -12,7 +11,7 @@ from sparkserve.cli.output import print_findings, print_json, print_table, print
 from sparkserve.flags.values import as_text
 from sparkserve.models.checks import with_model_checks
 from sparkserve.plan.arguments import GENERAL_FLAGS
-from sparkserve.plan.launch import NodePlan
+from sparkserve.plan.launch import NodePlan, flag_values
 from sparkserve.plan.planner import make_plan
 from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.kept import kept_file
@@ -105,9 +104,7 @@ def _setting(name: str, loaded: LoadedRecipe, resolved: Resolved, node: NodePlan
 
 def _planned(flag: str, node: NodePlan | None) -> str | None:
     """The flag's values in the command."""
-    if node is None or flag not in node.argv:
-        return None
-    return " ".join(takewhile(lambda word: word[:2] != "--", node.argv[node.argv.index(flag) + 1 :]))
+    return (" ".join(flag_values(node.argv, flag)) or None) if node else None
 
 
 def _meaning(name: str, declared: Setting | None) -> str | None:

@@ -10,6 +10,7 @@ from sparkserve.base.findings import refuse
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
     "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": "flashinfer-autotune",
+    "SGLANG_CACHE_DIR": "sglang",
     "DG_JIT_CACHE_DIR": "deep-gemm",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TORCH_EXTENSIONS_DIR": "torch-extensions",

@@ -11,11 +11,12 @@ from sparkserve.container.caches import cache_variables
 from sparkserve.container.driver import check_driver
 from sparkserve.container.footprint import node_weights
 from sparkserve.container.lock_drift import read_build_info
-from sparkserve.container.prepare import needs_only_our_downloads, pinned, prepare
+from sparkserve.container.prepare import MODEL_VARIABLE, needs_only_our_downloads, pinned, prepare
 from sparkserve.container.supervisor.admission import WEIGHTS_BYTES, admit
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.shapes import Limits
-from sparkserve.plan.launch import NodePlan, flag_value
+from sparkserve.engines.known import engine_of
+from sparkserve.plan.launch import NodePlan, meeting_point
 from sparkserve.protocol import other_image, user
 from sparkserve.protocol.record import Record, engine_versions, write_record
 from sparkserve.protocol.spec import NodeSpec
@@ -49,7 +50,9 @@ def make_job(order: NodeSpec, given: Mapping[str, str], folder: Path, compile_ca
             env=shown["env"],
             recipe=order.recipe,
             fingerprint=build.fingerprint,
-            versions=other_image.versions_of(engine_versions()) if image else engine_versions(),
+            versions=other_image.versions_of([order.recipe.engine, *engine_versions()])
+            if image
+            else engine_versions(),
         )
         write_record(folder, record)
         if gpu:
@@ -60,8 +63,11 @@ def make_job(order: NodeSpec, given: Mapping[str, str], folder: Path, compile_ca
         offline = {"HF_HUB_OFFLINE": "1"} if needs_only_our_downloads(order) else {}
         weights = node_weights(order, env) if gpu else None
         size = {} if weights is None else {WEIGHTS_BYTES: str(weights)}
+        if image and (model_folder := folders.get(MODEL_VARIABLE)):
+            folders |= dict.fromkeys(image.weights_env, model_folder)
         return {**{name: str(path) for name, path in folders.items()}, **offline, **size}
 
+    master_address, master_port = meeting_point(argv) or (Job.master_address, Job.master_port)
     job = Job(
         recipe=order.name,
         argv=argv,
@@ -74,11 +80,12 @@ def make_job(order: NodeSpec, given: Mapping[str, str], folder: Path, compile_ca
         launch_id=order.launch_id,
         rank=order.rank,
         nodes=len(order.nodes),
-        master_address=flag_value(argv, "--master-addr") or "127.0.0.1",
-        master_port=int(flag_value(argv, "--master-port") or Job.master_port),
+        master_address=master_address,
+        master_port=master_port,
         tunables=order.supervision,
         prepare=before_boot,
         memory_check=("refuse" if image else "fit") if gpu else "off",
-        warm_up=Limits.of(order.argv) if gpu else None,
+        warm_up=Limits.of(order.argv) if gpu and engine_of(argv).takes_warm_up else None,
+        python=order.recipe.image_python or Job.python,
     )
     return job

@@ -19,7 +19,7 @@ from sparkserve.weights.needs import weights_of as weights_of
 from sparkserve.weights.pagecache import release_pages
 from sparkserve.weights.preflight import check_checkpoint
 
-_MODEL, _DRAFTER = "SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS"
+MODEL_VARIABLE, _DRAFTER = "SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS"
 _REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
 
 
@@ -62,16 +62,18 @@ def prepare(order: NodeSpec, env: Mapping[str, str], report: Notify) -> tuple[di
     """
     model, commit, folders = order.argv[2], None, {}
     if model.startswith("/"):
-        folders[_MODEL] = Path(model.replace(EUGRS_HF_HOME, str(user.HF_HOME), user.in_our_container()))
+        folders[MODEL_VARIABLE] = Path(
+            model.replace(EUGRS_HF_HOME, str(user.HF_HOME), user.in_our_container())
+        )
     for weights in weights_of(order.recipe, order.argv):
         snapshot = ensure_weights(weights, env, report=report)
         _raise_or_report(snapshot.findings, report)
         if weights.repo == model:
-            folders[_MODEL], commit = snapshot.folder, snapshot.commit
+            folders[MODEL_VARIABLE], commit = snapshot.folder, snapshot.commit
         else:
             folders[_DRAFTER] = snapshot.folder
             _raise_or_report(check_checkpoint(snapshot.folder), report)
-    if (folder := folders.get(_MODEL)) and not folder.is_file():  # a file is one GGUF
+    if (folder := folders.get(MODEL_VARIABLE)) and not folder.is_file():  # a file is one GGUF
         _raise_or_report(check_as_launched(folder, order.recipe, order.argv, len(order.nodes)), report)
         if order.recipe.device == "gpu":
             release_pages(folder)  # verifying has just filled the page cache, which competes with the GPU

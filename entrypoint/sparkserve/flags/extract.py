@@ -1,4 +1,4 @@
-"""Print the flag table of the vLLM that this Python has, taken from its real parser.
+"""Print the flag table of the vLLM or the SGLang that this Python has, taken from its real parser.
 
 This file imports nothing of sparkserve's, so it also runs alone inside another image.
 """
@@ -21,6 +21,7 @@ FORMAT = 1
 OPENING = '{\n "format"'
 AS_INSTALLED = "--as-installed"
 """The argument that keeps this environment's device and plugins."""
+SGLANG = "--sglang"
 
 _LARGEST_NESTED = 40
 """Keys. A larger object, such as a model's whole configuration, is vLLM's to fill in."""
@@ -214,13 +215,45 @@ def serve_parser() -> tuple[Any, Any]:
     return parser, ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
 
 
+def _flags_of(parser: argparse.ArgumentParser) -> dict[str, dict[str, Any]]:
+    spellings: dict[argparse.Action, list[str]] = {}
+    for spelling, action in parser._option_string_actions.items():
+        spellings.setdefault(action, []).append(spelling)
+    return {flag["name"]: flag for flag in (_describe(*item) for item in spellings.items())}
+
+
+def sglang_parser() -> argparse.ArgumentParser:
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+def extract_sglang() -> dict[str, Any]:
+    from sglang import __version__
+
+    flags = _flags_of(sglang_parser())
+    for flag in flags.values():
+        flag.get("choices", []).sort()  # some come from sets
+        if flag.get("type") == "size":  # its converter has the name of vLLM's, and other suffixes
+            flag["type"] = "si-size"
+        elif flag["name"] == "--json-model-override-args":  # which it parses later
+            flag["type"] = "json"
+    return {
+        "format": FORMAT,
+        "engine": "sglang",
+        "vllm": __version__,
+        "variables": [],
+        "removed_variables": {},
+        "flags": [flags[name] for name in sorted(flags)],
+    }
+
+
 def extract() -> dict[str, Any]:
     from vllm import __version__, envs
 
-    spellings: dict[argparse.Action, list[str]] = {}
-    for spelling, action in serve_parser()[1]._option_string_actions.items():
-        spellings.setdefault(action, []).append(spelling)
-    flags = {flag["name"]: flag for flag in (_describe(*item) for item in spellings.items())}
+    flags = _flags_of(serve_parser()[1])
     for name, field, registry in _REGISTRIES:
         try:
             flags[name][field] = sorted(set(registry()))
@@ -258,5 +291,5 @@ if __name__ == "__main__":
     if AS_INSTALLED not in sys.argv:
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_PLUGINS="")  # needs no GPU, sees no plugin's names
     with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to standard output
-        text = dumps(extract())
+        text = dumps(extract_sglang() if SGLANG in sys.argv else extract())
     print(text, end="")

@@ -15,6 +15,7 @@ MAX_JSON_DEPTH = 30
 """A recipe has two levels above a flag's value, and 32 in all."""
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE)
+_SI_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kMGT])|(\d+)([KMGT])i")
 _STRING_OR_SIZE = re.compile(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?[kKmMgGtT])\b')
 _LARGEST = 2**64
 _LORA_KEYS = {"name", "path"}
@@ -23,6 +24,7 @@ EXPECTED = {
     "int": "a whole number, without separators",
     "float": "a number with a decimal point, such as 0.85",
     "size": "a whole number, such as 8192 or 8K",
+    "si-size": "a whole number, such as 8192, 8k or 8Ki",
     "size-or-auto": "a whole number such as 32768 or 32K, or auto",
 }
 
@@ -83,6 +85,9 @@ def _convert(flag: Flag, text: str) -> Any:
             return -1
         case "size" | "size-or-auto":
             return size(text)
+        case "si-size":  # SGLang's: 1M is a million, and 1Mi is 1048576
+            found = _SI_SIZE.fullmatch(text.strip())
+            return size(text.lower() if found[1] else found[3] + found[4]) if found else int(text)
         case "keyword":
             return text.lower().replace("-", "_")
         case "json":

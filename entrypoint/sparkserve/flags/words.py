@@ -9,6 +9,7 @@ from typing import Any
 
 from sparkserve.base.entries import REDACTED, clip, looks_secret, shown
 from sparkserve.base.findings import Finding, error, warning
+from sparkserve.engines.vllm import VLLM
 from sparkserve.flags.advice import FORK_ONLY, for_removed_flag, near_typo
 from sparkserve.flags.table import Flag, FlagTable
 from sparkserve.flags.values import MAX_JSON_DEPTH, BadValue, convert, json_depth, size
@@ -55,12 +56,13 @@ class Argument:
         return self.flag.name
 
     def words(self) -> list[str]:
-        """The full long spelling."""
+        """The full long spelling, in the engine's own words."""
+        name = self.flag.written or self.name
         if not self.on:
-            return [f"--no-{self.name[2:]}"]
+            return [f"--no-{name[2:]}"]
         if len(self.values) == 1 and re.match(r"-(?!\d+$)", self.values[0]):
-            return [f"{self.name}={self.values[0]}"]  # on its own, this value would be read as a flag
-        return [self.name, *self.values]
+            return [f"{name}={self.values[0]}"]  # on its own, this value would be read as a flag
+        return [name, *self.values]
 
     def __str__(self) -> str:
         return (
@@ -83,7 +85,8 @@ def fits(flag: Flag, values: Sequence[str]) -> bool:
 
 def unknown_flag(name: str, origin: str, table: FlagTable, values: Sequence[str] | None = None) -> Finding:
     """Report a flag that the table lacks. With its `values`, only a flag that takes them is guessed."""
-    known = for_removed_flag(name, clip(" ".join(values or ()), 400))
+    of_vllm = table.engine is VLLM
+    known = of_vllm and for_removed_flag(name, clip(" ".join(values or ()), 400))
     if (
         table.exact
         and not known
@@ -96,9 +99,9 @@ def unknown_flag(name: str, origin: str, table: FlagTable, values: Sequence[str]
     fitting = guess and (values is None or fits(table.spellings[guess], values))
     fix = known or (f"Did you mean {guess}?" if fitting else "Remove it.")
     if table.exact:
-        message = f"vLLM {table.vllm} has no flag {clip(name)} ({origin})"
-        return error("unknown-flag", message, FORK_ONLY.get(name, fix))
-    message = f"{clip(name)} is unknown to vLLM {table.vllm}, and is passed on unchecked ({origin})"
+        message = f"{table.release} has no flag {clip(name)} ({origin})"
+        return error("unknown-flag", message, FORK_ONLY.get(name, fix) if of_vllm else fix)
+    message = f"{clip(name)} is unknown to {table.release}, and is passed on unchecked ({origin})"
     return warning("unknown-flag", message, f"Nothing, if this image or a mod adds it. Otherwise: {fix}")
 
 

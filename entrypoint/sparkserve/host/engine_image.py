@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from sparkserve.base.console import Say as Say
 from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import refuse, warning
+from sparkserve.engines.known import ENGINES
 from sparkserve.host import layers
 from sparkserve.host.inspect_image import look_inside, read_flags
 from sparkserve.image import docker
@@ -23,8 +24,10 @@ from sparkserve.settings.resolve import base_image
 
 def image_for(launch: Launch, say: Say, *, afresh: bool = False) -> str:
     """The tag of the image that runs `launch`, built if need be. `afresh` pulls and builds regardless."""
-    image, tag = launch.recipe.image, _engine_image(launch, say, afresh)
-    return layers.with_entrypoint(tag, image.python, afresh=afresh) if image else tag
+    recipe, tag = launch.recipe, _engine_image(launch, say, afresh)
+    if recipe.image is None:
+        return tag
+    return layers.with_entrypoint(tag, recipe.image_python, afresh=afresh, engine=recipe.engine)
 
 
 def build_options(settings: Settings, target: str) -> BuildOptions:
@@ -40,13 +43,13 @@ def examine(launch: Launch, say: Say) -> Engine:
     digest = _digest(recipe.image) if recipe.image else None
     if (known := remembered(recipe)) and known.image_id == image_id:
         return replace(known, digest=digest)
-    inside = look_inside(tag, recipe.image.python if recipe.image else None)
+    inside, title = look_inside(tag, recipe.image_python, recipe.engine), ENGINES[recipe.engine].title
     flags, complete = None, False
     if not (recipe.image and recipe.image.command and not recipe.image.takes_args):
-        say(f"Reading the flags of the vLLM in {tag}. This happens once for each image.")
-        flags, complete, cause = read_flags(inside, gpu=recipe.device == "gpu")
+        say(f"Reading the flags of the {title} in {tag}. This happens once for each image.")
+        flags, complete, cause = read_flags(inside, gpu=recipe.device == "gpu", engine=recipe.engine)
         if flags is None:
-            message = f"the vLLM in {tag} did not give its flags: {cause}"
+            message = f"the {title} in {tag} did not give its flags: {cause}"
             say(str(warning("flags-unknown", message, "Nothing; unknown flags and values only warn.")))
     engine = Engine(image_id, flags, complete, "vllm.platform_plugins" in inside.plugins, digest)
     (path := engine_file(recipe)).parent.mkdir(parents=True, exist_ok=True)

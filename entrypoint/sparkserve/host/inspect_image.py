@@ -1,4 +1,4 @@
-"""Ask another image about its Python and its vLLM, in a throw-away container without a network."""
+"""Ask another image about its Python and its engine, in a throw-away container without a network."""
 
 import json
 import subprocess
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkserve.base.findings import refuse
+from sparkserve.engines.known import ENGINES
 from sparkserve.flags import extract
 from sparkserve.image import docker
 from sparkserve.lock.targets import TARGETS, Target
@@ -34,6 +35,7 @@ print(json.dumps({
     "machine": platform.machine(),
     "others": {name: shutil.which("python" + name) for name in ("3.12", "3.11")},
     "has_vllm": find_spec("vllm") is not None,
+    "has_sglang": find_spec("sglang") is not None,
     "versions": {each.metadata["Name"].lower().replace("_", "-"): each.version for each in found},
     "plugins": sorted({
         entry.group for each in found for entry in each.entry_points
@@ -55,6 +57,7 @@ class ImageSurvey:
     versions: Mapping[str, str]
     plugins: Sequence[str]
     """The groups in which packages other than vLLM and ours register plugins."""
+    has_sglang: bool = False
 
     @property
     def target(self) -> Target:
@@ -72,18 +75,19 @@ class ImageSurvey:
         )
 
 
-def look_inside(image: str, python: str | None) -> ImageSurvey:
+def look_inside(image: str, python: str | None, engine: str = "vllm") -> ImageSurvey:
     answered, text = _ask(image, ["--entrypoint=sh"], ["-c", _FIND_PYTHON, "sh", python or ""], _SURVEY)
-    fix = "Check that it is a vLLM image for this processor. A recipe can name its Python in `image.python`."
+    title = ENGINES[engine].title
+    fix = f"Check that it has {title}, for this processor. A recipe can name its Python in `image.python`."
     if not answered:
         raise refuse("not-a-vllm-image", f"cannot run Python in {image}: {text}", fix)
     inside = ImageSurvey(image, **json.loads(text.strip().rpartition("\n")[2]))
-    if not inside.has_vllm:
-        raise refuse("not-a-vllm-image", f"{inside.python} in {image} has no vLLM", fix)
+    if not (inside.has_vllm if engine == "vllm" else inside.has_sglang):
+        raise refuse("not-a-vllm-image", f"{inside.python} in {image} has no {title}", fix)
     return inside
 
 
-def read_flags(inside: ImageSurvey, *, gpu: bool) -> tuple[str | None, bool, str]:
+def read_flags(inside: ImageSurvey, *, gpu: bool, engine: str = "vllm") -> tuple[str | None, bool, str]:
     """The flag table's text, whether it includes the plugins' values, and why there is none.
 
     An older vLLM builds its parser only beside a GPU, and a plugin may load only there.
@@ -95,6 +99,7 @@ def read_flags(inside: ImageSurvey, *, gpu: bool) -> tuple[str | None, bool, str
         attempts.append((on_cpu, False))
     for options, plugins in attempts:
         arguments = ["-", extract.AS_INSTALLED] if plugins else ["-"]
+        arguments += [extract.SGLANG] if engine == "sglang" else []
         answered, text = _ask(inside.image, [f"--entrypoint={inside.python}", *options], arguments, program)
         if answered and (start := text.find(extract.OPENING)) >= 0:
             return text[start:], plugins, ""

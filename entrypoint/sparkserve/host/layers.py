@@ -45,7 +45,7 @@ def with_changes(base: str, recipe: Recipe, env: Mapping[str, str], *, afresh: b
     """`base` with the recipe's wheels and then its mods, which see `env`."""
     if not recipe.wheels and not recipe.script_mods:
         return base
-    details, python = require_image(base), recipe.image.python if recipe.image else None
+    details, python = require_image(base), recipe.image_python
     mods = [Path(mod) for mod in recipe.script_mods]
     workspace = details["Config"]["WorkingDir"] or WORKSPACE
 
@@ -69,13 +69,13 @@ def with_changes(base: str, recipe: Recipe, env: Mapping[str, str], *, afresh: b
     )
 
 
-def with_entrypoint(base: str, python: str | None, *, afresh: bool = False) -> str:
+def with_entrypoint(base: str, python: str | None, *, afresh: bool = False, engine: str = "vllm") -> str:
     """Our code and its libraries get a venv of their own, so no package of the image is touched or used."""
     image_id = require_image(base)["Id"]
     files = project_files()
 
     def fill(folder: Path) -> tuple[list[str], list[str]]:
-        inside, layer = look_inside(base, python), folder / "layer"
+        inside, layer = look_inside(base, python, engine), folder / "layer"
         interpreter, target = inside.entrypoint_python()
         for name, source in files.items():
             (layer / name).parent.mkdir(parents=True, exist_ok=True)
@@ -104,7 +104,7 @@ def with_entrypoint(base: str, python: str | None, *, afresh: bool = False) -> s
 
 def _install_wheels(base: str, recipe: Recipe, python: str | None, folder: Path) -> list[str]:
     """With this machine's pip, since many images have none."""
-    inside, pip = look_inside(base, python), find_spec("pip")
+    inside, pip = look_inside(base, python, recipe.engine), find_spec("pip")
     assert pip and pip.origin  # one of our requirements
     shutil.copytree(
         Path(pip.origin).parent, folder / "installer/pip", ignore=shutil.ignore_patterns("__pycache__")

@@ -16,11 +16,12 @@ import psutil
 from sparkserve.base.files import write_atomically
 from sparkserve.base.findings import Finding, Refusal, nearest, refuse, warning
 from sparkserve.base.paths import run_command, state_root
+from sparkserve.engines.known import engine_of
 from sparkserve.host import native_processes
 from sparkserve.host.claim import START_LOCK as START_LOCK
 from sparkserve.host.claim import is_starting as is_starting
 from sparkserve.image import docker
-from sparkserve.plan.launch import flag_value
+from sparkserve.plan.launch import meeting_point
 from sparkserve.protocol.record import Mode, Record, read_record
 from sparkserve.protocol.state import LOCK_FILE, STATE_FILE, State, is_supervised, read_state
 from sparkserve.recipes.catalogue import recipe_name
@@ -51,8 +52,8 @@ class Server:
         """Tell whether this server listens on `port` when it runs. Without a record, any port may be its."""
         if self.record is None:
             return True
-        master = flag_value(self.record.argv, "--master-port")
-        return port in (urlsplit(self.record.url).port, *((int(master), int(master) + 1) if master else ()))
+        meeting, engine = meeting_point(self.record.argv), engine_of(self.record.argv)
+        return port in (urlsplit(self.record.url).port, *(engine.ports(meeting[1]) if meeting else ()))
 
 
 def look_up(name: str) -> Server:

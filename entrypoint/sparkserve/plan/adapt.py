@@ -155,7 +155,7 @@ def _on_device(choice: Choice, device: str, nodes: int | None) -> LoadedRecipe:
     others = [mod for mod in recipe.mods if mod != CPU_MOD]
     if device == recipe.device:
         return loaded
-    if device == "gpu":
+    if device == "gpu" or recipe.engine != "vllm":
         return loaded.changed(device=device, mods=others)
     # Another image may have a CPU platform of its own, or a vLLM that ours does not fit.
     fits = choice.table.vllm.partition("+")[0] == known_mods()[CPU_MOD].vllm

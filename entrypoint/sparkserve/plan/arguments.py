@@ -150,6 +150,8 @@ class Arguments:
         words = []
         for argument in self.flags.values() if some is None else some:
             parts = [(value,) for value in argument.values] if argument.flag.repeats else [argument.values]
+            if argument.flag.type == "si-size" and (number := self.value(argument.name)) is not None:
+                parts = [(str(number),)]  # whoever reads the command knows only vLLM's suffixes
             for values in parts:
                 words += replace(argument, values=values).words()
         return words

@@ -1,4 +1,4 @@
-"""vLLM's flags for one launch, from all their sources, with the secrets taken out."""
+"""The engine's flags for one launch, from all their sources, with the secrets taken out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,7 +36,9 @@ def build_command(
     sized, of_share = _with_share_settled(runnable, _own_share(of_recipe, adapted, values), settings, values)
     secrets, of_secrets = _secrets(sized, settings)
     public = _without_needless_threshold(sized).without(*SECRET_FLAGS)
-    guarded = _with_key_check(public) if "VLLM_API_KEY" in secrets else public
+    # An engine that starts through a module of ours gets the check there.
+    by_flag = "VLLM_API_KEY" in secrets and not adapted.table.engine.module
+    guarded = _with_key_check(public) if by_flag else public
     return Command(guarded, secrets, (*of_ray, *of_share, *of_secrets))
 
 
@@ -50,6 +52,8 @@ def _recipes_flags(
     elif model.revision:
         arguments.put("--revision", model.revision, where("model", "revision"), FlagSource.RECIPE)
     arguments.add_recipe(values.context)
+    for switch in adapted.table.engine.switches:
+        arguments.put(switch, True, "the default", FlagSource.DEFAULT)
     return arguments
 
 

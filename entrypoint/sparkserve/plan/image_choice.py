@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from sparkserve.base.entries import Entry
-from sparkserve.base.findings import Finding, error, warning
+from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.base.paths import cache_root, run_command
-from sparkserve.flags.table import FlagTable, locked_table
+from sparkserve.engines.known import ENGINES
+from sparkserve.flags.table import FlagTable, locked_table, shipped_table
 from sparkserve.recipes.catalogue import LoadedRecipe
 from sparkserve.recipes.schema import Image, Recipe
 from sparkserve.recipes.script_mods import files_of, mod_name
@@ -52,6 +53,7 @@ def engine_file(recipe: Recipe) -> Path:
         [recipe.image.name, recipe.image.python] if recipe.image else recipe.device,
         [wheel.model_dump() for wheel in recipe.wheels],
         [(str(file), file.lstat().st_size, file.lstat().st_mtime_ns) for file in files],
+        *([] if recipe.engine == "vllm" else [recipe.engine]),
     ]
     return cache_root() / "engines" / f"{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]}.json"
 
@@ -89,16 +91,18 @@ def choose_image(loaded: LoadedRecipe, named: Entry | None, seen: ImageKnowledge
     if named:
         name, where = named.value.strip(), f"RECIPE_IMAGE, {named.origin}"
         image = (
-            image.model_copy(update={"name": name, "build_args": []})
+            image.model_copy(update={"name": name, "build_args": [], "build": None})
             if image
             else Image.model_validate({"name": name})
         )
+    if loaded.recipe.engine != "vllm":
+        _require_own_image(loaded, image, where)
     if image and image.name == OURS:
         if image.command:
             message = f"{loaded.name} starts through another image's own command, which ours lacks ({where})"
             findings.append(error("needs-image", message, "Remove that setting, or choose another recipe."))
         image = None
-    elif image and image.is_local_tag and not (named or image.command):
+    elif image and image.is_local_tag and not (named or image.command) and loaded.recipe.engine == "vllm":
         tied = _ties(loaded, image)
         if seen in ("absent", "no-docker") and not tied:
             message = f"our image stands in for {image.name} ({where}), which {_why_not(seen)}"
@@ -134,7 +138,26 @@ def choose_image(loaded: LoadedRecipe, named: Entry | None, seen: ImageKnowledge
             message = f"`warmup` names modules of our image's FlashInfer, and is left out on {image.name}"
             findings.append(warning("key-not-followed", message, "Nothing; vLLM compiles them at first use."))
             loaded = loaded.changed(warmup=[])
-    return Choice(loaded, (engine and engine.table) or replace(locked_table(), exact=False), engine, findings)
+    table = (engine and engine.table) or replace(shipped_table(loaded.recipe.engine), exact=False)
+    return Choice(loaded, table, engine, findings)
+
+
+def _require_own_image(loaded: LoadedRecipe, image: Image | None, where: str) -> None:
+    """Refuse what only vLLM can have: our image, our mods, and an image's own command."""
+    title, problems = ENGINES[loaded.recipe.engine].title, []
+    if image is None or image.name == OURS:
+        message = f"{loaded.name} runs on {title}, and our image has only vLLM ({where})"
+        problems.append(
+            error("needs-image", message, f"Name an image that has {title}, in the recipe or with -t.")
+        )
+    for key, given in (("mods", loaded.recipe.mods), ("image.command", image and image.command)):
+        if given:
+            message = f"`{key}` works only with vLLM ({loaded.document.where(*key.split('.'))})"
+            problems.append(
+                error("bad-recipe", message, f"Remove it, or remove `engine: {loaded.recipe.engine}`.")
+            )
+    if problems:
+        raise Refusal(*problems)
 
 
 def _ties(loaded: LoadedRecipe, image: Image) -> str:
@@ -152,6 +175,8 @@ def _why_not(seen: ImageKnowledge) -> str:
 
 
 def _how_to_get(image: Image) -> str:
+    if image.build:
+        return image.build
     published = _PUBLISHED.get(image.name.removesuffix(":latest"))
     if published and set(image.build_args) <= {"--exp-b12x"}:
         return f"Pass -t {published}, or `docker pull` that and tag it {image.name}."
@@ -165,7 +190,7 @@ def _needs_launcher(loaded: LoadedRecipe, where: str) -> Finding:
     recipe = loaded.recipe
     what = f"the image {recipe.image.name} ({where})" if recipe.image else "an image with its mods and wheels"
     fix = f"Start it with {run_command()}, without --native."
-    if not recipe.own_command and not recipe.wheels:
+    if not recipe.own_command and not recipe.wheels and recipe.engine == "vllm":
         fix += f" To try it on our engine alone, set RECIPE_IMAGE={OURS}"
         if recipe.script_mods:
             fix += " and SKIP_MODS=all"

@@ -8,6 +8,7 @@ from typing import Any
 
 from sparkserve.base.entries import hide_tokens, redact, secrets_of, shown, shown_words
 from sparkserve.base.findings import Finding, Refusal, has_errors
+from sparkserve.engines.known import engine_of
 from sparkserve.plan.container_options import ContainerOptions
 from sparkserve.recipes.schema import Recipe
 from sparkserve.settings.general import Settings
@@ -98,19 +99,30 @@ def local_url(address: str, port: int) -> str:
 
 def flag_values(argv: Sequence[str], name: str) -> tuple[str, ...]:
     """All the values of a flag in a planned command."""
+    name = engine_of(argv).flag(name)
     if name not in argv:
         return (value,) if (value := flag_value(argv, name)) else ()
     return tuple(takewhile(lambda word: not word.startswith("--"), argv[argv.index(name) + 1 :]))
 
 
 def flag_value(argv: Sequence[str], name: str) -> str | None:
-    """A flag's first value in a planned command, where each flag has its full name."""
+    """A flag's first value in a planned command of any engine. `name` is vLLM's full name for it."""
+    name = engine_of(argv).flag(name)
     for word, following in zip(argv, (*argv[1:], None), strict=False):
         if word == name:
             return following
         if word.startswith(f"{name}="):
             return word.partition("=")[2]
     return None
+
+
+def meeting_point(argv: Sequence[str]) -> tuple[str, int] | None:
+    """The head's address and MASTER_PORT in a planned command. None on one node."""
+    if (host := flag_value(argv, "--master-addr")) is None:
+        return None
+    if (port := flag_value(argv, "--master-port")) is None:
+        host, _, port = host.rpartition(":")
+    return host.strip("[]"), int(port) - engine_of(argv).port_offset
 
 
 def json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
@@ -121,6 +133,7 @@ def json_flag(argv: Sequence[str], name: str) -> dict[str, object]:
 
 def with_flag(argv: Sequence[str], name: str, value: str) -> list[str]:
     """A planned command in which this flag, added if need be, has this value."""
+    name = engine_of(argv).flag(name)
     if name not in argv:
         return [*argv, name, value]
     at = argv.index(name) + 1

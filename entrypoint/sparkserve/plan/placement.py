@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from sparkserve.base.entries import Entry
 from sparkserve.base.findings import Finding, warning
-from sparkserve.plan.launch import Launch, NodePlan
+from sparkserve.engines.known import engine_of
+from sparkserve.engines.sglang import SGLANG
+from sparkserve.plan.launch import Launch, NodePlan, with_flag
 from sparkserve.settings.general import Settings
 
 _COLLECTIVE_TIMEOUT = "--distributed-timeout-seconds"
@@ -47,11 +49,12 @@ def place(
     common = cluster_env(settings, device)
     envs = [{**common, **node_env.get(address, {}), **env} for address in addresses]
     head = envs[0].get("VLLM_HOST_IP") or _host(addresses[0])
-    nodes = []
+    engine, nodes = engine_of(argv), []
     for rank, address in enumerate(addresses):
-        flags = ["--nnodes", str(len(addresses)), "--node-rank", str(rank), "--master-addr", head]
-        flags += ["--master-port", str(settings.MASTER_PORT), *(["--headless"] if rank else [])]
-        nodes.append(NodePlan(rank, address, (*argv, *flags), envs[rank]))
+        flags = engine.rank_flags(rank, len(addresses), head, settings.MASTER_PORT)
+        # SGLang's workers answer health checks, which are nobody else's business.
+        own = with_flag(argv, "--host", "127.0.0.1") if rank and engine is SGLANG else argv
+        nodes.append(NodePlan(rank, address, (*own, *flags), envs[rank]))
     return tuple(nodes)
 
 

@@ -181,9 +181,9 @@ def _nodes(
     arguments: Arguments,
     env: Mapping[str, str],
 ) -> tuple[tuple[NodePlan, ...], list[Finding]]:
-    """What each node runs: `vllm serve`, or the image's own command."""
+    """What each node runs: `vllm serve`, `sglang serve`, or the image's own command."""
     recipe = deployment.adapted.loaded.recipe
-    argv = ("vllm", "serve", settings.MODEL_PATH or recipe.model.repo, *arguments.words())
+    argv = (recipe.engine, "serve", settings.MODEL_PATH or recipe.model.repo, *arguments.words())
     addresses = deployment.addresses[: sizes.ranks(arguments)]
     if len(addresses) > 1 and recipe.device == "gpu" and not recipe.image:
         argv = with_patience(argv)

@@ -29,9 +29,9 @@ def ranks(arguments: Arguments, flags: tuple[str, ...] = _PARALLEL) -> int:
 
 
 def _savers(recipe: Recipe, engram_config: object) -> list[str]:
-    """The keys of `on_disk_gb` that are in force: the recipe's mods, and vLLM's own disk reader."""
+    """The keys of `on_disk_gb` that are in force: the recipe's mods and image, and vLLM's disk reader."""
     offloads = isinstance(engram_config, Mapping) and engram_config.get(_DISK_OFFLOAD)
-    return [*recipe.mods, *([_DISK_OFFLOAD] if offloads else [])]
+    return [*recipe.mods, *([_DISK_OFFLOAD] if offloads else []), *(["image"] if recipe.image else [])]
 
 
 def on_disk_bytes(recipe: Recipe, engram_config: object) -> int:
@@ -58,7 +58,7 @@ def written_share(loaded: LoadedRecipe) -> float | None:
 def check_counts(arguments: Arguments) -> Iterator[Finding]:
     for name in _POSITIVE:
         value = arguments.value(name)
-        if value is not None and value < 1 and (name, value) != ("--max-model-len", -1):
+        if value is not None and value < 1 and (name, value) != (arguments.table.engine.unlimited, -1):
             argument = arguments.flags[name]
             yield error("bad-value", f"{argument} is below 1 ({argument.origin})", "Give a positive number.")
 

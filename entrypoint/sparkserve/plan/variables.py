@@ -8,6 +8,7 @@ from typing import Any
 
 from sparkserve.base.entries import Entry, Source, clip
 from sparkserve.base.findings import Finding, Refusal, error, warning
+from sparkserve.engines.vllm import VLLM
 from sparkserve.flags.table import FlagTable
 from sparkserve.flags.values import as_text
 from sparkserve.plan.adapt import AdaptedRecipe, shipped_recipes
@@ -22,12 +23,7 @@ from sparkserve.settings.resolve import Resolved
 
 MAX_LAUNCH_BYTES = 131_072
 """Linux allows one variable this much, and the whole launch reaches the entrypoint in one."""
-DEFAULT_ENV = {
-    "VLLM_NO_USAGE_STATS": "1",
-    # Cold starts on a Spark have taken 32 minutes. The supervisor notices a real hang sooner.
-    "VLLM_ENGINE_READY_TIMEOUT_S": "3600",
-    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "1800",
-}
+DEFAULT_ENV = VLLM.default_env
 
 
 @dataclass(frozen=True)
@@ -70,8 +66,8 @@ def render_variables(loaded: LoadedRecipe, context: Mapping[str, Any], resolved:
 def engine_env(
     adapted: AdaptedRecipe, variables: Variables, settings: Settings, secrets: Mapping[str, str]
 ) -> dict[str, str]:
-    """The environment that every node's vLLM gets."""
-    env = {**DEFAULT_ENV, **adapted.default_env}
+    """The environment that every node's engine gets."""
+    env = {**adapted.table.engine.default_env, **adapted.default_env}
     env |= {name: entry.value for name, entry in variables.merged.items()}
     if settings.ALLOW_LOCK_DRIFT:
         env["ALLOW_LOCK_DRIFT"] = "1"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from sparkserve.engines.known import ENGINES
 from sparkserve.probe.client import Client
 
 _COUNTERS = {
@@ -48,7 +49,19 @@ class Counters:
 
 
 def samples_of(page: str, names: Collection[str]) -> list[Sample]:
-    """Return the finite samples of these metrics. A page that cannot be parsed has none."""
+    """Return the finite samples of these metrics of vLLM's, or of another engine's under the same names."""
+    others = [item for engine in ENGINES.values() for item in engine.metrics.items() if item[0] in names]
+    found = _samples(page, {*names, *(metric.name for _, metric in others)})
+    return [sample for sample in found if sample.name in names] + [
+        sample._replace(name=name)
+        for name, metric in others
+        for sample in found
+        if sample.name == metric.name and (not metric.modes or sample.labels.get("mode") in metric.modes)
+    ]
+
+
+def _samples(page: str, names: Collection[str]) -> list[Sample]:
+    """A page that cannot be parsed has none."""
     wanted = "\n".join(line for line in page.splitlines() if line.startswith(tuple(names)))
     try:
         samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]

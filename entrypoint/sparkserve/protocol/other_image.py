@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from sparkserve.engines.known import ENGINES
 from sparkserve.recipes.schema import Recipe
 
 LAYER = Path("/opt/sparkserve-layer")
@@ -48,12 +49,13 @@ def _check(status: int) -> None:
 
 
 def engine_variables(recipe: Recipe, env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables to add for another image's vLLM.
+    """Return the variables to add for another image's engine.
 
-    The image's vLLM sees our code only to load the key check or a mod, and never our libraries.
+    It sees our code only to start SGLang or to load the key check or a mod, and never our libraries.
     """
     added = {name: value for name, value in _COMPILE_LIMITS.items() if name not in env}
-    ours = [LAYER / "entrypoint"] if recipe.mods or env.get("VLLM_API_KEY") else []
+    needs_ours = recipe.mods or env.get("VLLM_API_KEY") or ENGINES[recipe.engine].module
+    ours = [LAYER / "entrypoint"] if needs_ours else []
     if recipe.mods:
         ours.append(LAYER / "mods")
     if ours:

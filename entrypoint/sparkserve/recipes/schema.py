@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints
 
+from sparkserve.engines.kind import EngineName
 from sparkserve.settings.general import IMAGE_NAME as IMAGE_NAME
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -35,7 +36,7 @@ class Weights(Part):
     size_gb: float | None = Field(None, gt=0, le=1e6, description="The weights' size in GB (10^9 bytes).")
     exclude: list[Text] = Field([], description="Patterns of files not to download.")
     on_disk_gb: dict[Text, Annotated[float, Field(ge=0, le=1e6)]] = Field(
-        {}, description="The GB kept out of memory by each mod, or by `disk_offload` in --engram-config."
+        {}, description="The GB kept out of memory by each mod, the `image`, or Engram's `disk_offload`."
     )
     download: bool = Field(True, description="False where the image or vLLM fetches the weights itself.")
     architecture: Text | None = Field(None, description="From config.json. MODEL_PATH must hold the same.")
@@ -46,13 +47,15 @@ class Weights(Part):
 
 class Image(Part):
     name: Text = Field(pattern=IMAGE_NAME, max_length=300, description="Best pinned, as NAME@sha256:DIGEST.")
-    python: FullPath | None = Field(None, description="The Python that has vLLM. Unset, that of `vllm`.")
+    python: FullPath | None = Field(None, description="The engine's Python. Unset, it is looked for.")
     pull: bool = Field(False, description="Pull it even if its name looks like a local tag.")
     build_args: list[Text] = Field([], description="What eugr's build script needs to make this image.")
+    build: Text | None = Field(None, description="How to make this image, where nobody publishes it.")
     command: list[Text] = Field([], description="The image's own way to start vLLM, set up through `env`.")
     takes_args: bool = Field(False, description="Whether `command` hands its arguments on to vLLM.")
     port: int | None = Field(None, ge=1, le=65535, description="The port that `command` always listens on.")
     folders: list[FullPath] = Field([], description="Folders of the container to keep between starts.")
+    weights_env: list[VariableName] = Field([], description="Variables that get the model's folder.")
 
     @property
     def is_local_tag(self) -> bool:
@@ -91,13 +94,14 @@ class Recipe(Part):
     description: Text | None = None
     model: Weights
     drafter: Weights | None = Field(None, description="A separate draft model to download.")
+    engine: EngineName = Field("vllm", description="SGLang needs an `image` that has it.")
     device: Literal["gpu", "cpu"] = "gpu"
     needs_ptx: bool = Field(True, description="False if no kernel is PTX only: a CUDA 13.0 driver will do.")
     nodes: int = Field(1, ge=1, le=64, description="How many machines it needs.")
     cluster_only: bool = Field(False, description="Refuse --solo, instead of dropping to one GPU.")
     max_nodes: int | None = Field(None, ge=1, description="The most machines that it can use.")
     image: Annotated[Image | None, BeforeValidator(_named, json_schema_input_type=Text | Image | None)] = (
-        Field(None, description="Another vLLM image than ours.")
+        Field(None, description="Another image than ours.")
     )
     wheels: list[Wheel] = Field([], max_length=20, description="Added to the image, without dependencies.")
     mods: list[Text] = Field([], description="Our vLLM plugins to turn on.")
@@ -106,7 +110,7 @@ class Recipe(Part):
         {}, description="What `.env` may change, with defaults."
     )
     args: dict[Text, JsonValue] = Field(
-        {}, description="vLLM's flags without the dashes. Null leaves one out."
+        {}, description="The engine's flags without the dashes. Null leaves one out."
     )
     essential: list[Text] = Field([], description="Flags that nobody may replace.")
     env: dict[VariableName, Scalar] = Field({}, description="The engine's environment.")
@@ -125,6 +129,12 @@ class Recipe(Part):
     @property
     def own_command(self) -> list[str]:
         return self.image.command if self.image else []
+
+    @property
+    def image_python(self) -> str | None:
+        """The Python that has the engine. None is the one that the `vllm` command names."""
+        named = self.image.python if self.image else None
+        return named or (None if self.engine == "vllm" else "python3")
 
     def setting(self, name: str) -> Setting:
         declared = self.settings[name]

@@ -9,7 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from sparkserve.base.entries import Entry, Source
 from sparkserve.base.findings import Finding, error
-from sparkserve.flags.table import FlagTable
+from sparkserve.engines.vllm import VLLM
+from sparkserve.flags.table import FlagTable, locked_table
 from sparkserve.flags.values import BadValue, as_text, convert
 from sparkserve.recipes.schema import Recipe, Scalar, Setting
 from sparkserve.settings.general import FLAG_SETTINGS, Settings
@@ -102,7 +103,7 @@ def _parse(entry: Entry, setting: Setting | None, table: FlagTable) -> Scalar:
 
 
 def _as_flag_value(text: str, name: str, table: FlagTable) -> Scalar:
-    flag = table.spellings[name]
+    flag = (table if table.engine is VLLM else locked_table()).spellings[name]  # one syntax for all engines
     try:
         value: Scalar | None = convert(flag, text)
     except BadValue as bad:

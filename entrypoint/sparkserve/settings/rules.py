@@ -26,9 +26,19 @@ ARCH = "sm_121a"
 ENGINE_PREFIXES = (
     *("VLLM_", "CUTE_", "NCCL_", "HF_", "CUDA_", "GLOO_", "TORCH_", "TORCHINDUCTOR_", "PYTORCH_", "TRITON_"),
     *("FLASHINFER_", "TRANSFORMERS_", "HUGGINGFACE_", "DG_", "B12X_", "TILELANG_", "OMP_", "SPARKSERVE_"),
+    "SGLANG_",
 )
 # A shell's other variables describe the host (CUDA_HOME, say), and would be wrong inside a container.
-_FORWARDED_PREFIXES = ("VLLM_", "NCCL_", "GLOO_", "CUTE_DSL_ARCH", "HF_HUB_", "HF_XET_HIGH", "HF_ENDPOINT")
+_FORWARDED_PREFIXES = (
+    "VLLM_",
+    "SGLANG_",
+    "NCCL_",
+    "GLOO_",
+    "CUTE_DSL_ARCH",
+    "HF_HUB_",
+    "HF_XET_HIGH",
+    "HF_ENDPOINT",
+)
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 # Read on the host, to decide what to mount and where to connect.
 _SHELL_ONLY = ("XDG_CACHE_HOME", "SPARKSERVE_HOME", "SPARKSERVE_STATE", "SPARKSERVE_CONFIG")
@@ -183,21 +193,21 @@ def check_engine_variables(
                 "reserved-env", f"{entry} is sparkserve's to set", f"Remove it and use {_INSTEAD[name]}."
             )
         elif name in table.removed_variables:
-            yield report("removed-env", f"vLLM {table.vllm} stops on {entry}", table.removed_variables[name])
+            yield report("removed-env", f"{table.release} stops on {entry}", table.removed_variables[name])
         elif name == "VLLM_USE_V2_MODEL_RUNNER" and table.locked and name not in table.variables:
             if entry.value != "1":
                 yield report(
-                    "removed-env", f"vLLM {table.vllm} stops on {entry}", "Remove it; one runner is left."
+                    "removed-env", f"{table.release} stops on {entry}", "Remove it; one runner is left."
                 )
         elif not (entry.blank or suits_variable(name, entry.value, table)):
             wanted = "one of some names" if name in table.variable_choices else "a whole number"
-            message = f"vLLM {table.vllm} stops on {entry}: it reads {wanted} there"
+            message = f"{table.release} stops on {entry}: it reads {wanted} there"
             yield report("bad-setting", message, for_unsuited_value(entry, table))
         elif name.startswith("VLLM_") and name not in table.variables and name not in of_mods:
             if is_foreign_name(name) and entry.source in _THE_USERS and not entry.prefixed:
                 continue  # reported with the setting that it stands for
             fix = for_unread_variable(entry, table, guess=next(guesses, None) is not None)
-            yield warning("unknown-env", f"vLLM {table.vllm} does not read {entry}", fix)
+            yield warning("unknown-env", f"{table.release} does not read {entry}", fix)
 
 
 def check_spelling(entry: Entry, settings: Collection[str], table: FlagTable) -> Finding | None:

@@ -13,6 +13,7 @@ _RUNNING = "vllm:num_requests_running"
 _WAITING = "vllm:num_requests_waiting"
 _KV_USE = "vllm:kv_cache_usage_perc"
 _CACHE_INFO = "vllm:cache_config_info"
+_SGLANGS_CAPACITY = "sglang:max_total_num_tokens"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Figures:
 
 def parse_reading(page: str, at: float | None = None) -> Reading:
     values: dict[str, list[float]] = defaultdict(list)
-    for sample in samples_of(page, (_PROMPT, _PROMPT_CACHED, _RUNNING, _WAITING, _KV_USE, _CACHE_INFO)):
+    names = (_PROMPT, _PROMPT_CACHED, _RUNNING, _WAITING, _KV_USE, _CACHE_INFO, _SGLANGS_CAPACITY)
+    for sample in samples_of(page, names):
         if sample.name != _CACHE_INFO:
             values[sample.name].append(sample.value)
         elif (tokens := sample.labels.get("kv_cache_size_tokens", "")).isdecimal():
@@ -69,7 +71,7 @@ def parse_reading(page: str, at: float | None = None) -> Reading:
         running=total(_RUNNING),
         waiting=total(_WAITING),
         kv_use=fmean(values[_KV_USE]) if values[_KV_USE] else None,
-        kv_tokens=total(_CACHE_INFO),
+        kv_tokens=total(_CACHE_INFO) or round(max(values[_SGLANGS_CAPACITY], default=0)) or None,
     )
 
 

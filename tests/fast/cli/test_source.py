@@ -143,11 +143,11 @@ def test_a_file_may_include_or_extend_a_recipe_of_a_source(add, tmp_path):
 
 
 def test_search_reads_names_models_and_descriptions(add, capsys):
-    files = {"a.yaml": ours('description: "A Zebra\\e[2J"'), "zebra.yaml": "runtime: sglang\nmodel: a/b\n"}
+    files = {"a.yaml": ours('description: "A Zebra\\e[2J"'), "zebra.yaml": "runtime: trtllm\nmodel: a/b\n"}
     add("theirs", {**files, "zebra-ci.yaml": "jobs: {}\n"})
     assert main(["search", "zebra"]) == 0
     _, first, second = capsys.readouterr().out.splitlines()
-    assert first.startswith("@theirs/a") and "\x1b" not in first and "for sglang" in second
+    assert first.startswith("@theirs/a") and "\x1b" not in first and "for trtllm" in second
     assert main(["search", "zebra", "ORG/", "--json"]) == 0
     assert [match["name"] for match in json.loads(capsys.readouterr().out)] == ["@theirs/a"]
     assert main(["search", "okapi"]) == 1

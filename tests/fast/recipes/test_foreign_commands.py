@@ -121,9 +121,7 @@ def test_what_needs_a_shell_is_refused_by_name(tmp_path, command, named):
     assert named in only(result, "needs-shell")
 
 
-@pytest.mark.parametrize(
-    "command", ["sglang serve --model-path a/b", "python3 -m sglang.launch_server", "llama-server -m x"]
-)
+@pytest.mark.parametrize("command", ["trtllm-serve a/b", "python3 -m llama_cpp.server", "llama-server -m x"])
 def test_another_engine_is_refused_by_name(tmp_path, command):
     only(plan(tmp_path, eugr(command)), "other-engine")
 

@@ -63,14 +63,14 @@ def test_every_argument_of_eugrs_runner_is_kept():
         }
 
 
-def test_only_real_defects_and_other_engines_are_refused():
+def test_only_real_defects_are_refused():
     for file, result in solo_plans().items():
         found = {finding.code for finding in result.findings}
         errors = {finding.code for finding in result.findings if finding.level == "error"}
-        if "runtime: sglang" in (PUBLIC / file).read_text():
-            assert (result.launch, errors) == (None, {"other-engine"})
-            continue
         assert result.launch, file
+        assert (result.launch.nodes[0].argv[0] == "sglang") == (
+            "runtime: sglang" in (PUBLIC / file).read_text()
+        )
         assert errors - CIRCUMSTANCES <= {DEFECTS.get(file)}, file
         assert found & set(DEFECTS.values()) == {DEFECTS.get(file)} - {None}, file
 

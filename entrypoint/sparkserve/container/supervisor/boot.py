@@ -29,26 +29,11 @@ from sparkserve.protocol.state import PHASES, duration
 
 _WEIGHTS_VARIABLES = ("SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS")
 """A job's `prepare` names the folders that the engine will load in these."""
-_LOADED = "Model loading took"
 _PREFETCHING = "Prefetching checkpoint files"
 
-# A line that vLLM logs as one step ends is the sign that the next has begun.
-_PHASE_MARKERS = {
-    "Loading model from scratch": "weights",
-    "Starting to load model": "weights",
-    _LOADED: "compile",
-    "Dynamo bytecode transform time": "compile",
-    "Available KV cache memory": "kv-cache",
-    "KV cache size:": "kv-cache",
-    "JIT kernel warmup starting": "graphs",
-    "Capturing CUDA graphs": "graphs",
-    "init engine (profile, create kv cache, warmup model) took": "server",
-    "Starting vLLM server on": "server",
-    "Application startup complete": "answer",
-}
-_PHASE_MARKER = re.compile("|".join(map(re.escape, _PHASE_MARKERS)))
-_PROGRESS_BAR = re.compile(r"(Loading \w+ checkpoint shards|Capturing CUDA graphs)[^\r\n%]{0,80}?(\d{1,3}%)")
-_DOOM_MARKERS = ("EngineCore failed to start", "WorkerProc failed to start")
+_PROGRESS_BAR = re.compile(
+    r"(Loading \w+ checkpoint shards|thread loading shards|Capturing CUDA graphs)[^\r\n%]{0,80}?(\d{1,3}%)"
+)
 _LATE_COMPILE = " during inference: "
 
 _DOOM_GRACE = 30.0
@@ -99,6 +84,8 @@ class Boot:
         self.served_since: float | None = None
         self.late_compiles = 0
         self._job = job
+        self._engine = job.engine
+        self._phase_marker = re.compile("|".join(map(re.escape, job.engine.log.phases)))
         self._supervision = job.tunables
         self._journal = journal
         self._diagnoser = Diagnoser(lacking=_lacking(job, env))
@@ -120,13 +107,14 @@ class Boot:
         if job.rank == 0:
             _check_port(job)
         self._stop_watching = watch_downloads(env, journal.say)
+        command = job.engine.command(job.argv, job.python)
         try:
-            self._family = Family.spawn(job.argv, {"PYTHONUNBUFFERED": "1", **env})
+            self._family = Family.spawn(command, {"PYTHONUNBUFFERED": "1", **env})
         except OSError as problem:
             self._stop_watching()
             raise refuse(
                 "engine-missing",
-                f"cannot run {job.argv[0]}: {problem.strerror}",
+                f"cannot run {command[0]}: {problem.strerror}",
                 "Rebuild the image with `sparkserve image build`, then run `sparkserve image verify`.",
             ) from problem
         self._output = Output(self._family.output, journal, self._read)
@@ -163,17 +151,17 @@ class Boot:
             self.note_late_compile()
         if not self._booting:
             return
-        if _LOADED in text:  # The KV cache is allocated next, from the memory that these pages hold.
+        if self._engine.log.loaded in text:  # The KV cache comes next, from the memory that these pages hold.
             self._page_cache.release("Weights loaded")
         if _PREFETCHING in text:
             self._page_cache.prefetching = True
-        for marker in _PHASE_MARKER.findall(text):
+        for marker in self._phase_marker.findall(text):
             if self._journal.state.phase != "requests":  # The log can lag behind the server.
-                self._journal.enter(_PHASE_MARKERS[marker])
+                self._journal.enter(self._engine.log.phases[marker])
         for bar, percent in _PROGRESS_BAR.findall(text)[-1:]:
             if self._journal.state.phase == ("graphs" if "graphs" in bar else "weights"):
                 self._journal.set_detail(percent)
-        if self._doomed_at is None and any(marker in text for marker in _DOOM_MARKERS):
+        if self._doomed_at is None and any(marker in text for marker in self._engine.log.doomed):
             self._doomed_at = time.monotonic()
 
     def check(self) -> Finding | None:
@@ -184,7 +172,9 @@ class Boot:
         self._checked_at = now
         if (status := self._family.poll()) is not None:
             moment = "while starting" if self._booting else "while serving"
-            return error("engine-exited", f"vLLM {exit_words(status)} {moment}", _READ_THE_LOG)
+            return error(
+                "engine-exited", f"{self._engine.title} {exit_words(status)} {moment}", _READ_THE_LOG
+            )
         if low_memory := self._guard.check(now):
             self._family.end(0)  # Before any output, which could block on a host that is this short.
             return low_memory
@@ -228,7 +218,9 @@ class Boot:
             # Not before: whatever else took the port in the meantime must not pass for our server.
             self._probe = Probe(self._job, self._rehearsal)
         if self._doomed_at is not None and now - self._doomed_at > _DOOM_GRACE:
-            return error("engine-exited", "vLLM failed to start and did not exit", _READ_THE_LOG)
+            return error(
+                "engine-exited", f"{self._engine.title} failed to start and did not exit", _READ_THE_LOG
+            )
         if now - self._started_at > self._supervision.boot_timeout:
             return error(
                 "boot-timeout",

@@ -14,7 +14,13 @@ PROBE_TAG = "probe=sparkserve"
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _MAX_REPLY = 8 << 20
-_WORK = (b"vllm:prompt_tokens_total", b"vllm:generation_tokens_total", b"vllm:kv_cache_usage_perc")
+_WORK: tuple[bytes, ...] = (
+    b"vllm:prompt_tokens_total",
+    b"vllm:generation_tokens_total",
+    b"vllm:kv_cache_usage_perc",
+)
+_WORK += (b"sglang:realtime_tokens_total",)
+# SGLang's are left out: they can be stale, and it passes the forward probe only when tokens move.
 _REQUESTS = (b"vllm:num_requests_running", b"vllm:num_requests_waiting")
 ROUTE_ABSENT = (404, 405, 501)
 

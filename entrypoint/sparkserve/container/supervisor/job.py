@@ -10,6 +10,8 @@ from typing import Literal
 from sparkserve.base.console import Notify
 from sparkserve.base.findings import Finding
 from sparkserve.container.supervisor.shapes import Limits
+from sparkserve.engines.kind import EngineKind
+from sparkserve.engines.known import engine_of
 from sparkserve.settings.supervision import Supervision
 
 Prepare = Callable[[Notify], Mapping[str, str]]
@@ -41,6 +43,12 @@ class Job:
     """Before each boot, `refuse` weights that do not fit the free memory, or also `fit` the share to it."""
     warm_up: Limits | None = None
     """With these, the head sends warm-up requests before it reports ready."""
+    python: str = "python3"
+    """The engine's own, for an engine that starts through a module of ours."""
+
+    @property
+    def engine(self) -> EngineKind:
+        return engine_of(self.argv)
 
     @property
     def peer_port(self) -> int:

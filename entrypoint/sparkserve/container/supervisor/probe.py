@@ -28,6 +28,7 @@ class Probe:
         self.advanced_at = 0.0
         """When tokens last moved, or the engine answered with no request waiting on it."""
         self._client = Client(job)
+        self._title = job.engine.title
         self._rehearsal = rehearsal
         self._tunables = job.tunables
         self._counters: Counters | None = None
@@ -58,7 +59,7 @@ class Probe:
         models = [str(model["id"]) for model in listing.get("data") or ()]
         refusal = self._client.complete(models[0], self._tunables.boot_timeout) if models else listing
         if refusal:
-            self._count_failure("no-first-answer", f"vLLM started, but a completion gave {refusal}")
+            self._count_failure("no-first-answer", f"{self._title} started, but a completion gave {refusal}")
             return False
         if self._rehearsal:
             context = listing.get("data")[0].get("max_model_len")
@@ -103,7 +104,7 @@ class Probe:
             self._counters = self._client.counters(_REQUEST_TIMEOUT)
             self.stepped_at = self.advanced_at = time.monotonic()
         elif refusal.status != 429:
-            self._count_failure("completions-fail", f"vLLM no longer completes anything: {refusal}")
+            self._count_failure("completions-fail", f"{self._title} no longer completes anything: {refusal}")
         return refusal is None
 
     def _count_failure(self, code: str, message: str) -> None:

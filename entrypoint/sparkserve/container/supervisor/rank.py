@@ -86,7 +86,9 @@ class Rank:
                 elif time.monotonic() - boot.served_since > self.tunables.stable_after:
                     self._become_stable()
                 self.pause()
-            self.journal.say(f"Stopping vLLM: {symptom.message if symptom else 'another rank is down'}.")
+            self.journal.say(
+                f"Stopping {self.job.engine.title}: {symptom.message if symptom else 'another rank is down'}."
+            )
         except Stopped:
             self.journal.set_status("stopping")
             raise

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sparkserve.base.findings import Finding, Refusal, error, warning
 from sparkserve.base.paths import state_root
+from sparkserve.engines.known import ENGINES
 from sparkserve.host import servers
 from sparkserve.host.checks import TRIAL_BYTES, beside, needs_of, unwritable_state, with_port_owner
 from sparkserve.host.cluster import account, links
@@ -166,22 +167,22 @@ def _check_head(node: Node, own: Links) -> Iterator[Finding]:
 
 
 def _check_master_ports(facts: HostFacts, launch: Launch, old: servers.Server | None) -> Iterator[Finding]:
-    """Check the two ports where the ranks meet: vLLM's, and after it the head's supervisor's."""
-    master = launch.settings.MASTER_PORT
+    """Check the two ports where the ranks meet: the engine's, and the head's supervisor's."""
+    master, engine = launch.settings.MASTER_PORT, ENGINES[launch.recipe.engine]
     taken = {listener.port: listener for listener in facts.listeners}
     free = next(
         port
         for port in (*range(master, 65535), *range(1024, master))
-        if not {port, port + 1} & {*taken, launch.port}
+        if not {*engine.ports(port)} & {*taken, launch.port}
     )
     fix = f"Set MASTER_PORT={free}. The port after it is used too."
-    if launch.port in (master, master + 1) or master == 65535:
+    if launch.port in engine.ports(master) or max(engine.ports(master)) > 65535:
         yield error(
             "master-port",
             f"MASTER_PORT={master} and the next port must be free beside PORT={launch.port}",
             fix,
         )
-    for port in (master, master + 1):
+    for port in engine.ports(master):
         if (listener := taken.get(port)) and not (old and old.may_hold(port)):
             yield error(
                 "master-port", f"port {port}, where the ranks meet, is in use on {listener.address}", fix

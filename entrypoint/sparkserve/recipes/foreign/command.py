@@ -1,4 +1,4 @@
-"""Find the one call of vLLM in a filled-in command, and the variables that the command sets for it."""
+"""Find the one call of the engine in a filled-in command, and the variables that the command sets for it."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,6 +15,8 @@ _VLLM = re.compile(
     r"(vllm|python[\d.]* (-u )?-m vllm\.entrypoints\.cli\.main) serve( |$)"
     r"|python[\d.]* (-u )?-m vllm\.entrypoints\.openai\.api_server( |$)"
 )
+SGLANG_CALL = re.compile(r"(sglang serve|python[\d.]* (-u )?-m sglang\.launch_server)(\s|$)")
+_CALLS = {"vllm": _VLLM, "sglang": SGLANG_CALL}
 _OTHER_ENGINES = re.compile(
     r"(?:python[\d.]* (?:-u )?-m )?(sglang|llama[-_](?:server|cpp)|trtllm|tensorrt_llm|ollama|lmdeploy|atlas)"
 )
@@ -32,21 +34,23 @@ class Call:
 
 
 def other_engine(name: str, where: str) -> Finding:
-    message = f"this recipe is for {clip(name, 40)}, not for vLLM ({where})"
-    return error("other-engine", message, "Run it with its own launcher, or pick a vLLM recipe of the model.")
+    message = f"this recipe is for {clip(name, 40)}, which sparkserve does not run ({where})"
+    return error("other-engine", message, "Run it with its own launcher, or pick a vLLM or SGLang recipe.")
 
 
-def read_call(text: str, variables: Mapping[str, str], where: Callable[[int], str]) -> Call:
-    """Find the call of vLLM in a shell command.
+def read_call(
+    text: str, variables: Mapping[str, str], where: Callable[[int], str], engine: str = "vllm"
+) -> Call:
+    """Find the call of the engine in a shell command.
 
     `variables` are the recipe's and the user's own. The host's environment is never read.
     """
-    return _Reader(variables, where).read(text)
+    return _Reader(variables, where, engine).read(text)
 
 
 class _Reader:
-    def __init__(self, variables: Mapping[str, str], where: Callable[[int], str]) -> None:
-        self.variables, self.where = dict(variables), where
+    def __init__(self, variables: Mapping[str, str], where: Callable[[int], str], engine: str) -> None:
+        self.variables, self.where, self.engine = dict(variables), where, engine
         self.call = Call()
         self.found = False
         self.expanded = 0
@@ -63,7 +67,9 @@ class _Reader:
         if refusals:
             raise Refusal(*refusals[:5])
         if not self.found:
-            raise refuse("no-command", f"the command never calls `vllm serve` ({self.where(0)})", MOD_INSTEAD)
+            raise refuse(
+                "no-command", f"the command never calls `{self.engine} serve` ({self.where(0)})", MOD_INSTEAD
+            )
         if self.comment is not None:
             message = (
                 f"the command ends in a comment ({self.where(self.comment)}), which under bash swallows "
@@ -135,16 +141,16 @@ class _Reader:
             return []
         program = basename(words[0].text)
         start = " ".join([program, *(word.text for word in words[1:5])])
-        if (vllm := _VLLM.match(start)) and not self.found:
+        if (call := _CALLS[self.engine].match(start)) and not self.found:
             self.found = True
             self.call.env |= assigned
-            self.call.words = words[len(vllm[0].split()) :]
+            self.call.words = words[len(call[0].split()) :]
         elif program == "unset" and not self.found:
             self.call.env |= dict.fromkeys(word.text for word in words[1:])
-        elif engine := _OTHER_ENGINES.match(start):
+        elif not call and (engine := _OTHER_ENGINES.match(start)):
             return [other_engine(engine[1], self.where(line))]
         elif program not in _WITHOUT_EFFECT:
-            what = "a second `vllm serve`" if vllm else f"`{clip(words[0].text, 60)}`"
+            what = f"a second `{self.engine} serve`" if call else f"`{clip(words[0].text, 60)}`"
             return [
                 error(
                     "needs-shell",

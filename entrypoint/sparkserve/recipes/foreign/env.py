@@ -75,7 +75,7 @@ class Env:
         The planner takes every secret from the flags.
         """
         for name, flag in _FLAG_OF.items():
-            if self.values.get(name, "").strip():
+            if self.values.get(name, "").strip() and flag in table.spellings:  # SGLang has no --hf-token
                 argument = Argument(
                     table.spellings[flag], (self.values.pop(name),), self.source.where("env", name)
                 )

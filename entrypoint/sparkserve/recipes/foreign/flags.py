@@ -96,7 +96,7 @@ def from_defaults(defaults: Mapping[str, Any], table: FlagTable, where: Callable
         if value is None:
             continue
         if (flag := table.spellings.get(name)) is None:
-            message = f"the default {key} names no flag of vLLM {table.vllm}, and is left out ({where(key)})"
+            message = f"the default {key} names no flag of {table.release}, and is left out ({where(key)})"
             flags.findings.append(warning("unknown-key", message, "Remove it, or write a `command`."))
         elif flag.arity == 0 and (switch := _SWITCHES.get(str(value).lower())) is not None:
             on = switch != (name in flag.negations)

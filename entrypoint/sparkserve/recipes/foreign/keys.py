@@ -201,7 +201,7 @@ def _review(data: Mapping[Any, Any], document: Document) -> Iterator[Finding]:
         key, lines = clip(".".join(map(str, twice.path))), f"lines {twice.first_line} and {twice.line}"
         message = f"{key} is given twice, and the later one counts ({document.label}, {lines})"
         yield warning("duplicate-key", message, "Delete one of the two.")
-    if str(runtime := data.get("runtime", "vllm")) not in _VLLM_RUNTIMES:
+    if str(runtime := data.get("runtime", "vllm")) not in (*_VLLM_RUNTIMES, "sglang"):
         yield other_engine(str(runtime), document.where("runtime"))
     for key, value in data.items():
         where = document.where(key)

@@ -10,11 +10,11 @@ from typing import Any
 from sparkserve.base.entries import clip
 from sparkserve.base.findings import Finding, Refusal, error, nearest, warning
 from sparkserve.base.yamlfile import Document, KeyPath
-from sparkserve.flags.table import FlagTable
+from sparkserve.flags.table import FlagTable, shipped_table
 from sparkserve.flags.words import Argument
 from sparkserve.recipes.foreign import flags as reading
 from sparkserve.recipes.foreign.braces import as_word, fill_as_eugr, fill_as_sparkrun
-from sparkserve.recipes.foreign.command import read_call
+from sparkserve.recipes.foreign.command import SGLANG_CALL, read_call
 from sparkserve.recipes.foreign.env import Env
 from sparkserve.recipes.foreign.keys import read_keys
 from sparkserve.recipes.foreign.overrides import apply_overrides
@@ -63,8 +63,11 @@ def translate(source: Document, table: FlagTable, situation: UserChoices) -> tup
 
 class _Translator:
     def __init__(self, source: Document, table: FlagTable, choices: UserChoices) -> None:
-        self.source, self.table, self.choices = source, table, choices
+        self.source, self.choices = source, choices
         self.keys, self.findings = read_keys(source)
+        calls_sglang = self.keys.runtime is None and SGLANG_CALL.search(self.keys.command or "")
+        self.engine = "sglang" if calls_sglang or self.keys.runtime == "sglang" else "vllm"
+        self.table = table if table.engine.name == self.engine else shipped_table(self.engine)
         if any(finding.code == "other-engine" for finding in self.findings):
             raise Refusal(*self.findings)
         self.lines: dict[KeyPath, int] = {}
@@ -102,6 +105,7 @@ class _Translator:
             data["drafter"] = drafter
         asked = _product(map(flags.value, reading.PARALLEL.values())) if self.choices.nodes is None else 1
         optional = {
+            "engine": None if self.engine == "vllm" else self.engine,
             "image": self._image(),
             "nodes": nodes if (nodes := min(max(keys.fewest_nodes, asked), 64)) > 1 else None,
             "cluster_only": keys.fewest_nodes > 1,
@@ -148,7 +152,7 @@ class _Translator:
             if not re.search(rf"[{{.]{re.escape(name.partition('.')[0])}[}}:]", mentioned):
                 message = f"-o {clip(name, 80)} has no effect: the command never mentions it ({where})"
                 self.findings.append(error("unused-option", message, "Pass vLLM's flag itself, after --."))
-        call = read_call(text, {**self.env.values, **self.choices.variables}, self._where)
+        call = read_call(text, {**self.env.values, **self.choices.variables}, self._where, self.engine)
         self.findings += call.findings
         for name, word in call.env.items():
             if word is None:

@@ -1,0 +1,1 @@
+"""What differs between the engines that a recipe can name: vLLM and SGLang."""
