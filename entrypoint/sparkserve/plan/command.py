@@ -1,13 +1,14 @@
 """The engine's flags for one launch, from all their sources, with the secrets taken out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sparkserve.base.findings import Finding, error, warning
 from sparkserve.flags.words import SECRET_FLAGS, FlagSource
 from sparkserve.plan import sizes
 from sparkserve.plan.adapt import AdaptedRecipe
 from sparkserve.plan.arguments import GENERAL_FLAGS, Arguments
+from sparkserve.plan.pitfalls import is_deepseek_v4
 from sparkserve.plan.request import Request
 from sparkserve.recipes.foreign.translate import EXECUTOR, ON_NATIVE_EXECUTOR
 from sparkserve.recipes.settings import RecipeValues
@@ -15,6 +16,7 @@ from sparkserve.settings.general import Settings
 
 KEY_MIDDLEWARE = "sparkserve.container.access.RequireApiKey"
 _SHARE_SETTING = "GPU_MEMORY_UTILIZATION"
+_CACHE = "--kv-cache-dtype"
 _PIECES = "--long-prefill-token-threshold"
 
 
@@ -33,13 +35,14 @@ def build_command(
     of_recipe = _recipes_flags(request, adapted, settings, values)
     with_users = _with_users_flags(of_recipe, request, adapted, settings, values)
     runnable, of_ray = _without_ray(with_users) if adapted.drops_ray else (with_users, [])
-    sized, of_share = _with_share_settled(runnable, _own_share(of_recipe, adapted, values), settings, values)
+    stock, of_cache = _with_stock_cache_name(runnable)
+    sized, of_share = _with_share_settled(stock, _own_share(of_recipe, adapted, values), settings, values)
     secrets, of_secrets = _secrets(sized, settings)
     public = _without_needless_threshold(sized).without(*SECRET_FLAGS)
     # An engine that starts through a module of ours gets the check there.
     by_flag = "VLLM_API_KEY" in secrets and not adapted.table.engine.module
     guarded = _with_key_check(public) if by_flag else public
-    return Command(guarded, secrets, (*of_ray, *of_share, *of_secrets))
+    return Command(guarded, secrets, (*of_ray, *of_cache, *of_share, *of_secrets))
 
 
 def _recipes_flags(
@@ -84,6 +87,18 @@ def _without_ray(arguments: Arguments) -> tuple[Arguments, list[Finding]]:
         return arguments, []
     message = f"{arguments.flags[EXECUTOR]} is left out"
     return arguments.without(EXECUTOR), [warning("no-ray", message, ON_NATIVE_EXECUTOR)]
+
+
+def _with_stock_cache_name(arguments: Arguments) -> tuple[Arguments, list[Finding]]:
+    """On our image, read the forks' name for DeepSeek-V4's cache as the FP8 record that it stands for."""
+    ours = arguments.loaded.recipe.image is None
+    if not (ours and arguments.value(_CACHE) == "nvfp4_ds_mla" and is_deepseek_v4(arguments)):
+        return arguments, []
+    argument, renamed = arguments.flags[_CACHE], arguments.copy()
+    renamed.flags[_CACHE] = replace(argument, values=("fp8",))
+    message = f"{argument} ({argument.origin}) runs as fp8"
+    fix = "Nothing: the community's recipes store the same 584-byte FP8 record under that name."
+    return renamed, [warning("cache-renamed", message, fix)]
 
 
 def _without_needless_threshold(arguments: Arguments) -> Arguments:

@@ -53,7 +53,7 @@ PITFALLS = (
         "--kv-cache-dtype",
         r"(?!fp8|auto).*",
         "DeepSeek V4 takes only an fp8 cache on a Spark",
-        "Use fp8. Forks store the same record under the name nvfp4_ds_mla, so no capacity is lost.",
+        "Use fp8.",
         _DEEPSEEK_V4,
     ),
     Pitfall("--kv-cache-dtype", "nvfp4_ds_mla", "only forks accept it on a Spark", "Use fp8."),
@@ -107,8 +107,7 @@ _PLUGIN_FLAGS = {
 
 def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Finding]:
     report = error if arguments.table.exact else warning
-    parsers = [arguments.value(name) for name in ("--tokenizer-mode", *_PLUGIN_FLAGS)]
-    model = " ".join(map(str, [arguments.loaded.recipe.model.repo, *parsers]))
+    model = _model_words(arguments)
     for name, argument in arguments.flags.items():
         value = arguments.value(name)
         pitfall = next(
@@ -127,6 +126,16 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
     for reason, fix in _bad_pairs(arguments):
         yield report("flag-conflict", reason, fix)
     yield from _missing_files(arguments)
+
+
+def is_deepseek_v4(arguments: Arguments) -> bool:
+    return re.search(_DEEPSEEK_V4, _model_words(arguments), re.IGNORECASE) is not None
+
+
+def _model_words(arguments: Arguments) -> str:
+    """The model's name and its parsers', which tell its family."""
+    parsers = [arguments.value(name) for name in ("--tokenizer-mode", *_PLUGIN_FLAGS)]
+    return " ".join(map(str, [arguments.loaded.recipe.model.repo, *parsers]))
 
 
 def _may_be_ours(arguments: Arguments) -> bool:

@@ -48,7 +48,8 @@ def test_a_bad_flag_is_named_with_its_fix(tmp_path, extra, code, expected):
 @pytest.mark.parametrize(
     ("repo", "extra", "instead"),
     [
-        ("x/DeepSeek-V4-Flash", "--kv-cache-dtype nvfp4_ds_mla", "Use fp8"),
+        ("x/DeepSeek-V4-Flash", "--kv-cache-dtype nvfp4", "Use fp8"),
+        ("x/DeepSeek-V3.2", "--kv-cache-dtype nvfp4_ds_mla", "Use fp8"),
         ("x/DeepSeek-V4-Flash", "--moe-backend flashinfer-b12x", "Use b12x"),
         ("x/DeepSeek-V4-Flash", "--attention-backend B12X_MLA_SPARSE", "Remove the flag"),
         ("openai/gpt-oss-120b", "--attention-backend b12x", "TRITON_ATTN"),
@@ -60,6 +61,12 @@ def test_a_bad_flag_is_named_with_its_fix(tmp_path, extra, code, expected):
 )
 def test_flags_that_parse_and_then_fail_on_a_spark(tmp_path, repo, extra, instead):
     assert instead in only(plan(tmp_path, model(repo), e={"EXTRA_VLLM_ARGS": extra}), "fails-on-spark")
+
+
+def test_the_forks_name_for_deepseek_v4s_cache_runs_as_fp8(tmp_path):
+    result = plan(tmp_path, model("x/DeepSeek-V4-Flash"), after=["--kv-cache-dtype", "nvfp4_ds_mla"])
+    assert "runs as fp8" in only(result, "cache-renamed", "warning")
+    assert result.launch.nodes[0].argv[-2:] == ("--kv-cache-dtype", "fp8")
 
 
 @pytest.mark.parametrize(
