@@ -13,6 +13,7 @@ from uv import find_uv_bin
 
 from sparkserve.flags import extract
 from sparkserve.flags.table import SGLANG_TABLE_FILE, shipped_table
+from sparkserve.image.docker import inspect
 from sparkserve.protocol.state import read_state
 from tests.support.gateways import KEY
 from tests.support.images import docker
@@ -48,19 +49,20 @@ def venv():
 
 
 @pytest.fixture
-def image(venv, base_image, owner):
+def image(venv, base_image, tmp_path):
+    """It is kept, like the demo's: Docker's build cache would hold its 10 GB after each run anyway."""
+    if inspect("image", name := f"sparkserve-test-sglang:{VERSION}"):
+        return name
     (site,) = venv.glob("lib/python*/site-packages")
-    (operators := owner.folder / "operators.py").write_text(UNLOADED_OPERATORS)
+    (operators := tmp_path / "operators.py").write_text(UNLOADED_OPERATORS)
     inside = Path("/opt/sglang", site.relative_to(venv))
     mounts = [f"--volume={site}:{inside}:ro", f"--volume={operators}:{inside}/sgl_kernel/__init__.py:ro"]
     script = "python3 -m venv --without-pip /opt/sglang && tar -c --exclude=./proc --exclude=./sys -C / ."
     command = ["docker", "run", "--rm", "--log-driver=none", "--network=none", *mounts, base_image]
     with subprocess.Popen([*command, "sh", "-c", script], stdout=subprocess.PIPE) as files:
-        docker(
-            "import", "--change=ENV PATH=/opt/sglang/bin:/usr/bin:/bin", "-", owner.image, stdin=files.stdout
-        )
+        docker("import", "--change=ENV PATH=/opt/sglang/bin:/usr/bin:/bin", "-", name, stdin=files.stdout)
     assert files.returncode == 0
-    return owner.image
+    return name
 
 
 def test_the_shipped_table_is_its_parsers(venv):
@@ -85,7 +87,7 @@ def test_its_parser_accepts_every_ranks_command(venv, tmp_path):
 
 def test_it_serves_behind_the_key_and_comes_back_after_a_crash(owner, image):
     recipe = yaml.safe_load((ROOT / "recipes/demo.yaml").read_text())
-    recipe = {key: recipe[key] for key in ("format", "model", "device")} | {
+    recipe = {key: recipe[key] for key in ("format", "model", "device", "capabilities")} | {
         "engine": "sglang",
         "image": {"name": image, "weights_env": ["THEIR_WEIGHTS"]},
         "settings": {"MAX_MODEL_LEN": 4096},
@@ -97,11 +99,10 @@ def test_it_serves_behind_the_key_and_comes_back_after_a_crash(owner, image):
         },
         # With an address of its own, SGLang does not look for one by a route to the internet.
         "env": {"SGLANG_USE_CPU_ENGINE": 1, "SGLANG_HOST_IP": "127.0.0.1", "OMP_WAIT_POLICY": "PASSIVE"},
-        "capabilities": ["chat", "knowledge"],
     }
     owner.recipe.write_text(yaml.safe_dump(recipe))
     owner.env_file.write_text(f"{owner.env_file.read_text()}API_KEY={KEY}\nRESTART_DELAY=1\n")
-    folder, config = owner.state / owner.recipe.stem, f"--config={owner.env_file}"
+    folder, owner.env["API_KEY"] = owner.state / owner.recipe.stem, KEY
 
     with owner.serving(owner.recipe) as start:
         assert_chats(start.url, KEY)
@@ -112,14 +113,14 @@ def test_it_serves_behind_the_key_and_comes_back_after_a_crash(owner, image):
         paths = {*routes.json()["paths"], "/metrics", "/openapi.json"}
         assert {"/generate", "/health_generate"} <= paths
         statuses = {path: requests.get(start.url + path, timeout=60).status_code for path in paths}
-        assert {path for path, status in statuses.items() if status != 401} == {"/health", "/ping"}
+        assert {path for path, status in statuses.items() if status != 401} == {"/health"}
         processes = docker("top", owner.container, "-o", "pid,args")
         assert KEY not in processes + owner.run("logs").stdout
 
         refused = owner.run("run", owner.recipe, "--dry-run", "--", "--enforce-eager", status=1)
         assert f"SGLang {VERSION} has no flag" in refused.stdout + refused.stderr
-        assert owner.json("smoke", config)["passed"]
-        owner.run("bench", config, "--prompt-tokens=64", "--output-tokens=8", "--concurrency=1", "--runs=1")
+        assert owner.json("smoke")["passed"]
+        owner.run("bench", "--prompt-tokens=64", "--output-tokens=8", "--concurrency=1", "--runs=1")
         (activity,) = owner.json("top")
         assert (activity["model"], activity["figures"]["kv_tokens"]) == (DEMO_MODEL, 8192)
 
