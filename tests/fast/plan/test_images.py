@@ -183,7 +183,7 @@ def test_a_misspelt_warmup_is_refused_before_the_download(tmp_path):
 
 def test_the_layer_has_every_library_that_the_entrypoint_imports():
     imported = set()
-    packages = ("base", "flags", "settings", "recipes", "plan", "weights", "protocol", "container")
+    packages = ("base", "engines", "flags", "settings", "recipes", "plan", "weights", "protocol", "container")
     for file in (file for package in packages for file in PACKAGE.glob(f"{package}/**/*.py")):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -191,7 +191,7 @@ def test_the_layer_has_every_library_that_the_entrypoint_imports():
                     [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
                 )
                 imported |= {name.partition(".")[0] for name in names}
-    libraries = imported - sys.stdlib_module_names - {"sparkserve", "vllm", "torch", "flashinfer"}
+    libraries = imported - sys.stdlib_module_names - {"sparkserve", "vllm", "sglang", "torch", "flashinfer"}
     libraries.remove("rich")  # for a terminal, which the entrypoint's progress never goes to
     packages = {"yaml": "pyyaml", "dotenv": "python-dotenv"}
     assert {packages.get(name, name.replace("_", "-")) for name in libraries} == set(ENTRYPOINT_NEEDS)
