@@ -3,7 +3,6 @@
 `python -m sparkserve.protocol.state FOLDER` prints that state. `container/health.py` is the health check.
 """
 
-import fcntl
 import json
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, Literal, get_args, get_origin
 
+from sparkserve.base.files import is_held
 from sparkserve.base.findings import Finding, Refusal, error, refuse
 
 FORMAT = 1
@@ -128,14 +128,7 @@ def parse_state(text: str | bytes, source: str = STATE_FILE) -> State:
 
 def is_supervised(folder: Path) -> bool:
     """Whether a supervisor holds this folder. Its lock is visible across containers and dies with it."""
-    try:
-        with (folder / LOCK_FILE).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        return False
-    return False
+    return is_held(folder / LOCK_FILE)
 
 
 def read_state(folder: Path) -> State | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkserve.base.findings import Finding, Refusal, warning
+from sparkserve.engines.known import ENGINES
 from sparkserve.recipes.catalogue import catalogue, load_recipe
 from sparkserve.recipes.schema import Recipe
 
@@ -14,7 +15,6 @@ _EVIDENCE = {
     "served-on-cpu": "served on a CPU",
     "kernels-on-h100": "kernels checked on an H100",
     "engine-on-gpu": "random weights served on an H200",
-    "flags-accepted": "flags accepted by vLLM",
     "reported": "reported by others",
     "run-on-spark": "run on a Spark",
 }
@@ -37,6 +37,7 @@ class Summary:
     def evidence(self) -> list[str]:
         """What has run, in a few words each. A CPU has served only a stand-in for a GPU recipe's model."""
         words = _EVIDENCE | ({"served-on-cpu": _STAND_IN} if self.recipe.device == "gpu" else {})
+        words["flags-accepted"] = f"flags accepted by {ENGINES[self.recipe.engine].title}"
         return list(dict.fromkeys(words[item.kind] for item in self.recipe.evidence))
 
     def cells(self) -> tuple[str, ...]:
