@@ -105,6 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"Content_Range": f"bytes {start}-{stop - 1}/{len(data)}"} if asked else {}
         sent = body[: index.cut_after]
         index.bytes_sent += len(sent)
+        if index.cuts_once:
+            index.cut_after = None
         self._reply(206 if asked else 200, sent, Content_Length=len(body), **headers)
         if len(sent) < len(body):
             index.hang_up.wait()
@@ -136,7 +138,7 @@ def loopback_index(folder):
         index.folder, index.url = folder, f"http://127.0.0.1:{index.server_port}/simple"
         index.requests, index.bytes_sent, index.substitutes = [], 0, {}
         index.html, index.ranges, index.password, index.cut_after = False, True, None, None
-        index.hang_up = threading.Event()
+        index.cuts_once, index.hang_up = False, threading.Event()
         index.hang_up.set()
         threading.Thread(target=index.serve_forever, args=(0.01,), daemon=True).start()
         try:

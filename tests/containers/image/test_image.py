@@ -92,7 +92,7 @@ def test_the_image_knows_its_fingerprint_and_serves_any_user(project):
 
 
 def test_a_plain_build_downloads_and_installs_the_same_bytes(project, tmp_path):
-    """As Compose does it: from a checkout, with no wheelhouse."""
+    """As Compose does it: from a checkout, with no wheelhouse. The first transfer breaks."""
     for name, source in {
         **project_files(project.lock),
         ".dockerignore": project_root() / ".dockerignore",
@@ -101,6 +101,7 @@ def test_a_plain_build_downloads_and_installs_the_same_bytes(project, tmp_path):
         shutil.copyfile(source, tmp_path / name)
     (tmp_path / ".env").write_text("API_KEY=secret\n")
     with loopback_index(project.wheels) as index, image_name() as name:
+        index.cut_after, index.cuts_once = 10, True
         (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {index.url}\n")
         secret, base = f"--secret=id=pip-conf,src={tmp_path / 'pip.conf'}", f"DEMO_BASE_IMAGE={local_base()}"
         docker(

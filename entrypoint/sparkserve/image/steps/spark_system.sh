@@ -22,7 +22,7 @@ for source in /etc/apt/sources.list.d/*; do
 done
 set -- -o Dir::Etc::SourceParts=/tmp/sources -o Acquire::Retries=5 -o APT::Update::Error-Mode=any
 
-snapshot_fix="Pass --apt-snapshot none (the build argument APT_SNAPSHOT) to use the base's ordinary sources."
+snapshot_fix="Put APT_SNAPSHOT=none in .env to use the base's ordinary sources."
 if [ "$APT_SNAPSHOT" != none ]; then
     service=$(apt-config dump --format '%v%n' Acquire::Snapshots::URI | grep -m 1 'ubuntu.*@SNAPSHOTID@') ||
         fail "this base's apt knows no snapshot service" "$snapshot_fix"
@@ -42,7 +42,8 @@ if [ "$APT_SNAPSHOT" != none ] &&
     fail "apt would take the packages above from outside the snapshot $APT_SNAPSHOT" "$snapshot_fix"
 fi
 # shellcheck disable=SC2086
-DEBIAN_FRONTEND=noninteractive apt-get "$@" install -y --no-install-recommends $packages
+DEBIAN_FRONTEND=noninteractive apt-get "$@" install -y --no-install-recommends $packages ||
+    fail "apt cannot install the system's packages" "Check the network. $snapshot_fix"
 rm -rf /tmp/sources /var/lib/apt/lists/*
 
 ninja --version >/dev/null || fail "ninja does not run, and FlashInfer needs it" "$base_fix"
