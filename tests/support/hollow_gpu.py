@@ -28,6 +28,7 @@ def environment():
         "LD_PRELOAD": str(driver / "libcuda.so.1"),
         "LD_LIBRARY_PATH": str(driver),
         "TRITON_LIBCUDA_PATH": str(driver),
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # to share them, PyTorch would call the absent NVML
         "CUDA_HOME": str(cuda),
         "PATH": f"{cuda}/bin:{engine_tools}:{os.environ['PATH']}",
     }

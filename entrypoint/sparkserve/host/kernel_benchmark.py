@@ -8,6 +8,7 @@ from pathlib import Path
 from sparkserve.base.entries import redact, secrets_of
 from sparkserve.base.paths import project_root
 from sparkserve.host import compose
+from sparkserve.host.native import our_packages
 from sparkserve.image import docker
 from sparkserve.plan.container_options import ContainerOptions, Volume
 from sparkserve.plan.launch import Launch
@@ -31,7 +32,7 @@ def run_kernel_benchmark(launch: Launch, runtime: str | Path) -> tuple[int, str,
 def _natively(folder: Path, venv: Path) -> tuple[int, str, str]:
     done = subprocess.run(
         [venv / "bin/python", "-B", folder, *_OPTIONS],
-        env=os.environ | {"PYTHONPATH": str(project_root() / "mods")},
+        env=os.environ | {"PYTHONPATH": str(our_packages())},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",

@@ -72,13 +72,13 @@ def _environment(launch: Launch, venv: Path, launch_id: str, state: Path) -> dic
         **{name: value for name, value in launch.host_env.items() if name in HOST_VARIABLES},
         **spec_environment(launch, launch.nodes[0], launch_id),
         "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-        "PYTHONPATH": str(_our_packages()),
+        "PYTHONPATH": str(our_packages()),
         "SPARKSERVE_STATE": str(state),
         "SPARKSERVE_HOME": str(cache_root()),
     }
 
 
-def _our_packages() -> Path:
+def our_packages() -> Path:
     """Make a folder with only sparkserve and its mods, so that our libraries cannot shadow the lock's."""
     folder = cache_root() / "native" / hashlib.sha256(bytes(PACKAGE)).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.deepseek_configs import RECIPES
 from tests.support.dry_boot import BootFailed, boot_recipe
 
-PREPARE = "tests.slow.deepseek_v4.test_workspace:keep_the_workspace_at_128_mib"
+PREPARE = "tests.slow.mods.deepseek_v4.test_workspace:keep_the_workspace_at_128_mib"
 
 
 def test_a_fixed_workspace_stops_the_capture(tmp_path):
