@@ -113,7 +113,8 @@ def test_a_sparkrun_file_runs_and_converts(tmp_path, text):
 
 
 def test_a_file_for_vllm_that_calls_sglang_is_refused(tmp_path):
-    only(plan(tmp_path, THEIRS.replace("runtime: sglang", "runtime: vllm")), "other-engine")
+    result = plan(tmp_path, THEIRS.replace("runtime: sglang", "runtime: vllm"))
+    assert "Write `runtime: sglang`" in only(result, "other-engine")
 
 
 def test_its_metrics_give_the_same_figures():

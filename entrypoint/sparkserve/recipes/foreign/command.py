@@ -34,6 +34,9 @@ class Call:
 
 
 def other_engine(name: str, where: str) -> Finding:
+    if name in _CALLS:
+        message = f"the command calls {name}, and `runtime` names another engine ({where})"
+        return error("other-engine", message, f"Write `runtime: {name}`.")
     message = f"this recipe is for {clip(name, 40)}, which sparkserve does not run ({where})"
     return error("other-engine", message, "Run it with its own launcher, or pick a vLLM or SGLang recipe.")
 
