@@ -37,4 +37,4 @@ evidence:
     detail: >-
       These backends on one Spark, on NVIDIA's vLLM 0.19 image at a memory share of 0.87: 57 to 60 tok/s, by
       a method that we have not seen. Another owner saw the Marlin path hang or grow to 118 GB.
-    source: conselara.dev/notes/dgx-spark-benchmarks; spark-arena/recipe-registry, issue 17
+    source: conselara.dev/notes/dgx-spark-benchmarks; github.com/spark-arena/recipe-registry/issues/17

@@ -10,7 +10,7 @@ VLLM = EngineKind(
     switches=(),
     default_env={
         "VLLM_NO_USAGE_STATS": "1",
-        # Cold starts on a Spark have taken 32 minutes. The supervisor notices a real hang sooner.
+        # Owners report cold starts of 32 minutes. The supervisor notices a real hang sooner.
         "VLLM_ENGINE_READY_TIMEOUT_S": "3600",
         "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "1800",
     },
