@@ -197,18 +197,17 @@ def _own_words(args: argparse.Namespace, launcher: Launcher) -> list[str]:
 
 def _install(words: list[str], env: Mapping[str, str], resolved: Resolved) -> None:
     # A unit has no shell, so a key that only the shell has would be lost, and the gateway left open.
-    of_shell = {
-        name: entry.value for name, entry in resolved.given.items() if os.environ.get(name) == entry.value
-    }
-    of_shell = {
-        name: value for name, value in of_shell.items() if name in resolved.names or name == "VLLM_API_KEY"
-    }
-    path = background.install_unit(words, {**of_shell, **env})
+    variables = {
+        name: entry.value
+        for name, entry in resolved.given.items()
+        if os.environ.get(name) == entry.value and (name in resolved.names or name == "VLLM_API_KEY")
+    } | dict(env)
+    path = background.install_unit(words, variables)
     say(f"Wrote {path}. These start it now, and at each boot:")
     print("systemctl --user daemon-reload")
     print(f"systemctl --user enable --now {background.UNIT}")
     print(f"sudo loginctl enable-linger {getpass.getuser()}")
-    if any(secrets_of({**of_shell, **env})):
+    if any(secrets_of(variables)):
         fix = "Put it in .env instead, and install again."
         print_findings([warning("secret-in-unit", "the unit holds a secret, readable by you alone", fix)])
 

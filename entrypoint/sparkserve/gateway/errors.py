@@ -9,7 +9,7 @@ from aiohttp import web
 
 from sparkserve.base.findings import Refusal
 
-_TYPES = {
+_TYPES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
     HTTPStatus.FORBIDDEN: "permission_error",
     HTTPStatus.NOT_FOUND: "not_found_error",
@@ -35,7 +35,7 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         """Return one object that is an error to OpenAI's clients and to Anthropic's."""
         usual = "api_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
-        kind = next((name for status, name in _TYPES.items() if status == self.status), usual)
+        kind = _TYPES.get(self.status, usual)
         return {
             "type": "error",
             "error": {"type": kind, "message": self.message, "param": None, "code": self.code},

@@ -91,9 +91,13 @@ class Plan:
         }
 
 
-def local_url(address: str, port: int) -> str:
+def local_host(address: str) -> str:
     """Where a server that listens on `address` is reached from its own machine."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+
+
+def local_url(address: str, port: int) -> str:
+    host = local_host(address)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 

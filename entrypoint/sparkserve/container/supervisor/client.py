@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkserve.container.supervisor.job import Job
+from sparkserve.plan.launch import local_host
 from sparkserve.protocol.routes import COMPLETIONS, ROUTES
 
 PROBE_TAG = "probe=sparkserve"
 """In the query of every request, so that their lines can be left out of the log."""
 
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _MAX_REPLY = 8 << 20
-_WORK: tuple[bytes, ...] = (
+_WORK = (
     b"vllm:prompt_tokens_total",
     b"vllm:generation_tokens_total",
     b"vllm:kv_cache_usage_perc",
+    b"sglang:realtime_tokens_total",
 )
-_WORK += (b"sglang:realtime_tokens_total",)
 # SGLang's are left out: they can be stale, and it passes the forward probe only when tokens move.
 _REQUESTS = (b"vllm:num_requests_running", b"vllm:num_requests_waiting")
 ROUTE_ABSENT = (404, 405, 501)
@@ -61,8 +61,7 @@ class Client:
     def __init__(self, job: Job) -> None:
         self.route = COMPLETIONS
         """The route at which the model last ran."""
-        address = job.bind_address.strip("[]")
-        self._host = _LOOPBACK.get(address, address)
+        self._host = local_host(job.bind_address.strip("[]"))
         self._port = job.port
         self._headers = {"Content-Type": b"application/json"}
         if job.api_key:
