@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -14,14 +15,14 @@ from torch.utils import cpp_extension
 from wheels import PeerUnavailable, unpacked
 from workload import EXPERTS, HIDDEN, LIMIT, TOP_K, WIDTH, Batch, Call, Contender
 
-from sparkserve_mods.moe.exl3 import Exl3Experts
+from sparkserve_mods.moe.exl3 import MixedExl3Experts
 
 NAME = "exllamav3 1.6.5"
-_MODULE = "exllamav3_k2"
+_MODULE = "exllamav3_k234"
+_RATES = (2, 3, 4)
 _SOURCES = (
-    "quant/exl3_moe_coop.cu quant/exl3_moe.cu quant/exl3_devctx.cu quant/comp_units/exl3_moe_coop_inst_k2.cu "
-    "quant/comp_units/exl3_moe_inst_k2_cb1.cu quant/reconstruct.cu quant/hadamard.cu hgemm.cu "
-    "hgemm_f16acc.cu activation.cu"
+    "quant/exl3_moe_coop.cu quant/exl3_moe.cu quant/exl3_devctx.cu quant/reconstruct.cu quant/hadamard.cu "
+    "hgemm.cu hgemm_f16acc.cu activation.cu"
 )
 _HEADERS = "quant/exl3_moe quant/exl3_moe_coop quant/reconstruct quant/hadamard hgemm activation"
 _EXPORTS = (
@@ -29,15 +30,14 @@ _EXPORTS = (
     "had_r_128_batch hgemm_batched silu_mul gelu_mul silu_oai_mul relu2_mul relu_mul"
 )
 _COOP_ROWS = 42
-_BITS = (2.0, 2.0, 2.0)
 _MCG = (True, False)
 
 
-def contenders(copies: list[Exl3Experts], folder: Path, workspace: Path) -> list[Contender]:
+def contenders(copies: list[MixedExl3Experts], folder: Path, workspace: Path) -> list[Contender]:
+    """All experts must have one rate, and the MCG codebook."""
     # The settings that made it fastest on an H100. Split-K acts only where the scratch has room for it.
     os.environ.update(EXL3_MOE_COOP_KSPLIT="2", EXL3_MOE_RECON_BATCH="32", EXL3_MOE_RECON_MB="1024")
-    package = unpacked("exllamav3", "1.6.5", folder, workspace)
-    peer = _Peer(_extension(package / "exllamav3_ext", folder, workspace), package, copies)
+    peer = _Peer(*_loaded(folder, workspace), copies)
     return [
         Contender("exl3_moe_coop", lambda copy, batch: peer.coop(copy, batch, 1), range(1, 49)),
         Contender("exl3_moe_coop, split-K", lambda copy, batch: peer.coop(copy, batch, 2), range(1, 7)),
@@ -46,8 +46,16 @@ def contenders(copies: list[Exl3Experts], folder: Path, workspace: Path) -> list
     ]
 
 
+@cache
+def _loaded(folder: Path, workspace: Path) -> tuple[ModuleType, ModuleType]:
+    """Its extension, and the module that drives its reconstruct path."""
+    package = unpacked("exllamav3", "1.6.5", folder, workspace)
+    extension = _extension(package / "exllamav3_ext", folder, workspace)
+    return extension, _reconstruct_driver(extension, package)
+
+
 def _extension(sources: Path, folder: Path, workspace: Path) -> ModuleType:
-    """Only the 2-bit MCG kernels. The whole package is 169 CUDA files."""
+    """Only the kernels for `_RATES`. The whole package is 169 CUDA files."""
     major, minor = torch.cuda.get_device_capability()
     build = f"torch{torch.__version__}-{sys.implementation.cache_tag}-sm{major}{minor}".replace("+", "_")
     kept = folder / f"{_MODULE}-{build}.so"
@@ -62,6 +70,8 @@ def _extension(sources: Path, folder: Path, workspace: Path) -> ModuleType:
     os.environ["TORCH_CUDA_ARCH_LIST"] = f"{major}.{minor}"
     files = [
         *(sources / name for name in _SOURCES.split()),
+        *(sources / f"quant/comp_units/exl3_moe_inst_k{rate}_cb1.cu" for rate in _RATES),
+        *(sources / f"quant/comp_units/exl3_moe_coop_inst_k{rate}.cu" for rate in _RATES),
         workspace / "stubs.cu",
         workspace / "binding.cpp",
     ]
@@ -94,12 +104,13 @@ def _binding() -> str:
 def _stubs() -> str:
     """Null getters for the other bit rates and codebooks, which the launchers' tables name."""
     whole, halves = [f"k{bits}" for bits in range(9)], ["h1", "h2", "h3"]
-    getters = [f"{rate}_n{n}_cb1" for rate in whole if rate != "k2" for n in (128, 256)]
+    absent = [f"k{bits}" for bits in range(9) if bits not in _RATES]
+    getters = [f"{rate}_n{n}_cb1" for rate in absent for n in (128, 256)]
     shapes = ("n128_cb2", "n256_cb2", "n128_cb2_m32", "n128_cb2_m64")
     getters += [f"{rate}_{shape}" for rate in whole + halves for shape in shapes]
     lines = [f'#include "quant/comp_units/exl3_moe{kind}_instances.cuh"' for kind in ("", "_coop")]
     lines += [f"fp_exl3_moe_kernel exl3_moe_kernel_{getter}() {{ return nullptr; }}" for getter in getters]
-    for rate in ["k1", *whole[3:], *halves]:
+    for rate in [*absent[1:], *halves]:
         codebook = "int, " if rate in whole else ""
         lines.append(f"MoeCoopKernel exl3_moe_coop_kernel_a_{rate}({codebook}int, bool) {{ return {{}}; }}")
         lines.append(f"MoeCoopKernel exl3_moe_coop_kernel_b_{rate}({codebook}bool) {{ return {{}}; }}")
@@ -115,10 +126,10 @@ def _reconstruct_driver(extension: ModuleType, package: Path) -> ModuleType:
     return importlib.import_module("exllamav3.modules.moe_batch_recon")
 
 
-def _projections(experts: Exl3Experts) -> list[list[torch.Tensor]]:
+def _projections(experts: MixedExl3Experts) -> list[list[torch.Tensor]]:
     """Trellis, suh and svh for gate, up and down."""
-    fused = experts.w13_trellis, experts.w13_suh, experts.w13_svh
-    down = [experts.w2_trellis, experts.w2_suh, experts.w2_svh]
+    fused = experts.w13_trellis.view(EXPERTS, 2, -1), experts.w13_suh, experts.w13_svh
+    down = [experts.w2_trellis.view(EXPERTS, -1), experts.w2_suh, experts.w2_svh]
     return [[tensor[:, 0] for tensor in fused], [tensor[:, 1] for tensor in fused], down]
 
 
@@ -131,10 +142,12 @@ def _count(ids: torch.Tensor) -> torch.Tensor:
 
 
 class _Peer:
-    def __init__(self, extension: ModuleType, package: Path, copies: list[Exl3Experts]) -> None:
+    def __init__(self, extension: ModuleType, driver: ModuleType, copies: list[MixedExl3Experts]) -> None:
         self._extension = extension
-        self._driver = _reconstruct_driver(extension, package)
+        self._driver = driver
         self._copies = copies
+        (self._rate,) = set(map(int, itertools.chain(*copies[0].rates)))
+        self._bits = (float(self._rate),) * 3
         self._tables = [
             [
                 torch.tensor([expert.data_ptr() for expert in tensor], device="cuda")
@@ -158,7 +171,7 @@ class _Peer:
         out = _empty(*batch.x.shape, dtype=torch.float32)
         tensors = batch.x.half(), batch.ids.long(), batch.weights.half(), out
         parts = list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
-        settings = -1, -1, HIDDEN, *self._tables[copy], None, None, None, *_BITS, *_MCG, 0, LIMIT, True
+        settings = -1, -1, HIDDEN, *self._tables[copy], None, None, None, *self._bits, *_MCG, 0, LIMIT, True
 
         def call() -> torch.Tensor:
             for *inputs, out_part in parts:
@@ -176,7 +189,7 @@ class _Peer:
             ("fused", capacity), [_empty(groups, capacity, size) for size in (HIDDEN, HIDDEN, WIDTH, WIDTH)]
         )
         active = TOP_K if len(x) == 1 else -1
-        settings = 0, *_BITS, *self._tables[copy], *_MCG * 3, LIMIT, active, None, None, 1, capacity, 16
+        settings = 0, *self._bits, *self._tables[copy], *_MCG * 3, LIMIT, active, None, None, 1, capacity, 16
 
         def call() -> torch.Tensor:
             out, order = torch.zeros_like(x, dtype=torch.float32), ids.argsort()
@@ -189,7 +202,7 @@ class _Peer:
         scales = {
             key: tensors[1:] for key, tensors in zip("gud", _projections(self._copies[copy]), strict=True)
         }
-        shapes = (HIDDEN, WIDTH, 2), (HIDDEN, WIDTH, 2), (WIDTH, HIDDEN, 2)
+        shapes = (HIDDEN, WIDTH, self._rate), (HIDDEN, WIDTH, self._rate), (WIDTH, HIDDEN, self._rate)
         layer = self._driver.BatchReconLayer(
             *shapes, _MCG, _MCG, _MCG, "silu", LIMIT, batch.x.device, scales, folded=False
         )

@@ -1,6 +1,7 @@
 """The benchmark's results as JSON, as Markdown tables and as a plot."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -22,10 +23,17 @@ class Result:
     peer: str
     peer_paths: dict[str, Timing]
     """Only the paths that passed the accuracy check."""
+    on_gb10_sms: Timing | None = None
+    """Ours on as many of this GPU's SMs as a GB10 has."""
+    gb10_read_microseconds: float | None = None
 
     @property
     def best_peer(self) -> float | None:
         return min((timing.microseconds for timing in self.peer_paths.values()), default=None)
+
+    @property
+    def speed_up(self) -> str:
+        return f"{self.best_peer / self.ours.microseconds:.2f}x" if self.best_peer else ""
 
     def with_share(self, microseconds: float) -> str:
         return f"{_time(microseconds)} ({self.floor_microseconds / microseconds:.0%})"
@@ -54,6 +62,8 @@ class Run:
                 raise ValueError(f"its format is {version}, and this benchmark reads {FORMAT_VERSION}")
             for result in data["results"]:
                 result["ours"] = Timing(**result["ours"])
+                if result.get("on_gb10_sms"):
+                    result["on_gb10_sms"] = Timing(**result["on_gb10_sms"])
                 result["peer_paths"] = {name: Timing(**t) for name, t in result["peer_paths"].items()}
             return cls(**data | {"results": [Result(**result) for result in data["results"]]})
         except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
@@ -70,7 +80,18 @@ def markdown(run: Run, details: bool) -> str:
         f"multiplies {run.tflop_s:,.0f} TFLOP/s.\nOur scratch memory: {scratch}.\n"
         "Microseconds per layer, and in brackets the floor as a share of that time."
     )
-    return "\n\n".join([heading, *(_table(title, group, details) for title, group in groups.items())])
+    tables = [_table(title, group, details) for title, group in groups.items()]
+    compared = {title: group for title, group in groups.items() if any(r.peer_paths for r in group)}
+    return "\n\n".join([heading, *([_summary(compared)] if compared else []), *tables])
+
+
+def _summary(groups: dict[str, list[Result]]) -> str:
+    sizes = sorted({result.rows for group in groups.values() for result in group})
+    lines = [f"| Speed-up: rows | {' | '.join(map(str, sizes))} |", "|---" + "|--:" * len(sizes) + "|"]
+    for title, group in groups.items():
+        cells = {result.rows: result.speed_up for result in group}
+        lines.append(f"| {title} | {' | '.join(cells.get(size, '') for size in sizes)} |")
+    return "\n".join(lines)
 
 
 def _table(title: str, results: list[Result], details: bool) -> str:
@@ -86,7 +107,10 @@ def _table(title: str, results: list[Result], details: bool) -> str:
     add("**sparkserve**", lambda r: r.with_share(r.ours.microseconds))
     if any(r.peer_paths for r in results):
         add(results[0].peer, lambda r: r.with_share(r.best_peer) if r.best_peer else "")
-        add("**Speed-up**", lambda r: f"**{r.best_peer / r.ours.microseconds:.2f}x**" if r.best_peer else "")
+        add("**Speed-up**", lambda r: f"**{r.speed_up}**" if r.best_peer else "")
+    if any(r.on_gb10_sms for r in results):
+        add("Ours on 48 SMs", lambda r: _time(r.on_gb10_sms.microseconds) if r.on_gb10_sms else "")
+        add("A GB10 reads them in", lambda r: _time(r.gb10_read_microseconds))
     add("Our error", lambda r: f"{r.ours.error:.1e}")
     if details:
         for stage in _unique(name for r in results for name in r.our_kernels):
@@ -115,11 +139,12 @@ def plot(run: Run, path: Path) -> None:
     from matplotlib.ticker import StrMethodFormatter
 
     formats = _unique(result.format for result in run.results)
-    figure = Figure(figsize=(5.5 * len(formats), 4.4), layout="constrained")
+    columns = min(3, len(formats))
+    lines = math.ceil(len(formats) / columns)
+    figure = Figure(figsize=(4.4 * columns, 3.8 * lines), layout="constrained")
     figure.suptitle(f"One routed-expert layer on {run.card} (lower is better)")
-    for axes, name in zip(
-        figure.subplots(1, len(formats), sharey=True, squeeze=False)[0], formats, strict=True
-    ):
+    for index, name in enumerate(formats):
+        axes = figure.add_subplot(lines, columns, index + 1, sharey=figure.axes[0] if index else None)
         for routing, style in zip(SKEWS, ("o-", ".--"), strict=True):
             group = [r for r in run.results if (r.format, r.routing) == (name, routing)]
             if not group:
@@ -140,5 +165,5 @@ def plot(run: Run, path: Path) -> None:
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.minorticks_off()
         axes.grid(alpha=0.25)
-        axes.legend(fontsize="small", loc="lower right")
-    figure.savefig(path, dpi=110)
+        axes.legend(fontsize="x-small", loc="lower right")
+    figure.savefig(path, dpi=90)

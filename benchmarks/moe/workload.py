@@ -1,6 +1,7 @@
 """The layer, inputs and timing method that every contender shares."""
 
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import triton
 import triton.language as tl
 
 from sparkserve_mods.moe import reference, synthetic
+from sparkserve_mods.moe.exl3 import MixedExl3Experts
 from sparkserve_mods.moe.reference import Experts
+from sparkserve_mods.moe.tensors import tensors_of
 
 EXPERTS, HIDDEN, WIDTH, TOP_K, LIMIT = 256, 4096, 2048, 6, 10.0
 BATCHES = {1: 64, 6: 32, 24: 16, 48: 16, 512: 4, 4096: 4}
@@ -29,6 +32,10 @@ class Batch:
     weights: torch.Tensor
 
 
+Drawn = tuple[int, str, list[Batch]]
+"""A `Case` before any weights."""
+
+
 @dataclass(frozen=True)
 class Case:
     rows: int
@@ -41,6 +48,10 @@ class Case:
     def distinct_experts(self) -> float:
         return statistics.mean(len(batch.ids.unique()) for batch in self.batches)
 
+    def bytes_read(self, sizes: torch.Tensor) -> float:
+        """Of the distinct experts, each of which has its size in `sizes`."""
+        return statistics.mean(int(sizes[batch.ids.cpu().unique()].sum()) for batch in self.batches)
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -50,6 +61,8 @@ class Contender:
     rows: range = range(1, 1 << 20)
     capturable: bool = True
     tolerance: float = 1e-2
+    stream: torch.cuda.Stream | None = None
+    """Where to capture and run it, if not on the whole GPU."""
 
 
 @dataclass(frozen=True)
@@ -59,19 +72,33 @@ class Timing:
 
 
 def clone(experts: Experts) -> Experts:
-    return dataclasses.replace(experts, **{name: tensor.clone() for name, tensor in vars(experts).items()})
+    return dataclasses.replace(
+        experts, **{name: tensor.clone() for name, tensor in tensors_of(experts).items()}
+    )
 
 
-def make_cases(experts: Experts, sizes: Sequence[int], generator: torch.Generator) -> list[Case]:
+def draw(sizes: Sequence[int], generator: torch.Generator) -> list[Drawn]:
     def batch(rows: int, skew: float) -> Batch:
         x = torch.randn(rows, HIDDEN, generator=generator, device="cuda").bfloat16()
         return Batch(x, *synthetic.routing(rows, EXPERTS, TOP_K, generator, skew))
 
-    drawn = [
+    return [
         (rows, routing, [batch(rows, skew) for _ in range(BATCHES[rows])])
         for routing, skew in SKEWS.items()
         for rows in sizes
     ]
+
+
+def expert_bytes(experts: Experts) -> torch.Tensor:
+    """The size of each expert."""
+    tensors = tensors_of(experts)
+    if not isinstance(experts, MixedExl3Experts):
+        return torch.full((EXPERTS,), sum(tensor.nbytes for tensor in tensors.values()) // EXPERTS)
+    scales = sum(tensor.nbytes for name, tensor in tensors.items() if not name.endswith("trellis"))
+    return torch.tensor(experts.rates, dtype=torch.float64).sum(1) * (HIDDEN * WIDTH // 8) + scales // EXPERTS
+
+
+def make_cases(experts: Experts, drawn: list[Drawn]) -> list[Case]:
     # One call for all, because the reference spends its time on dequantizing.
     checked = [batches[i] for _, _, batches in drawn for i in (0, -1)]
     joined = (torch.cat([getattr(b, field) for b in checked]) for field in ("x", "ids", "weights"))
@@ -91,12 +118,14 @@ def measure(contender: Contender, case: Case) -> Timing:
     replay = run_all
     if contender.capturable:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=contender.stream):
             run_all()
         replay = graph.replay
     for output in outputs:
         output.fill_(torch.nan)
-    microseconds = median_microseconds(replay) / len(calls)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(contender.stream):
+        microseconds = median_microseconds(replay) / len(calls)
     found = torch.cat((outputs[0], outputs[-1]))
     return Timing(microseconds, reference.relative_error(found, torch.cat(case.expected)))
 
@@ -115,14 +144,21 @@ def median_microseconds(function: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def kernel_microseconds(contender: Contender, case: Case) -> dict[str, float]:
-    """Each kernel's mean time in one call, as PyTorch's profiler sees it."""
-    calls = [contender.bind(i % COPIES, batch) for i, batch in enumerate(case.batches)]
+def kernel_microseconds(calls: list[Call]) -> dict[str, float]:
+    """Each kernel's mean time in one call, as PyTorch's profiler sees it.
+
+    A kernel that starts early is counted from the end of the one before it.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in calls:
             call()
         torch.cuda.synchronize()
-    return {event.key: event.device_time for event in profile.key_averages() if event.device_time}
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    spans = sorted((event.time_range.end, event.time_range.start, event.name) for event in events)
+    times: dict[str, float] = {}
+    for (previous_end, _, _), (end, start, name) in itertools.pairwise([(0.0, 0.0, ""), *spans]):
+        times[name] = times.get(name, 0.0) + (end - max(start, previous_end)) / len(calls)
+    return times
 
 
 @triton.jit

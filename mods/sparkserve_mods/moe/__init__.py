@@ -1,1 +1,1 @@
-"""Routed experts in two 2-bit formats: a PyTorch reference and CUDA kernels. Needs no vLLM."""
+"""Routed experts in packed formats: a PyTorch reference and CUDA kernels. Needs no vLLM."""

@@ -4,18 +4,26 @@ Nothing is added or lost. The axis letters below: e expert, s strip, k step, t l
 inputs, and b, h, j, m for the bits of a column in its strip, which is 16b + 8h + 2j + m.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 import torch
 
-from sparkserve_mods.moe.exl3 import Exl3Experts
+from sparkserve_mods.moe.exl3 import Exl3Experts, MixedExl3Experts
 from sparkserve_mods.moe.hybrid import HybridExperts, iq2_xxs_signs
+from sparkserve_mods.moe.mxfp4 import Mxfp4Experts
 from sparkserve_mods.moe.program import ALIGNMENT, Matrices
 from sparkserve_mods.moe.reference import Experts
+from sparkserve_mods.moe.tensors import tensors_of
+from sparkserve_mods.moe.trellis import TILE
 
 _BATCH_BYTES = 16 << 20
+_LARGEST_EXPONENT_FIELD = 30  # of a finite float16
+_LARGEST_MXFP4_SCALE = 128  # the E8M0 byte whose value, times 2 ** 14, has that field
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,11 @@ class Packed:
     gate_up: Matrices
     down: Matrices
     rotation_scales: dict[str, int]
+    """What EXL3 adds to `Stage`, by field: its scales, and any biases."""
     storage: Experts
+    places: torch.Tensor | None = None
+    gains: tuple[float, float] = (1.0, 1.0)
+    """By how much the packed weights of gate and up, and of down, are too small."""
 
 
 # Reordered weights are valid weights, so no later check could notice a second packing.
@@ -33,7 +45,7 @@ _in_use: WeakValueDictionary[int, Packed] = WeakValueDictionary()
 
 
 def pack(experts: Experts) -> Packed:
-    addresses = {name: tensor.data_ptr() for name, tensor in vars(experts).items()}
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(experts).items()}
     for name, address in addresses.items():
         if address in _in_use:
             raise ValueError(f"{name} is already packed; prepare a layer once and keep the result")
@@ -41,20 +53,53 @@ def pack(experts: Experts) -> Packed:
             raise ValueError(
                 f"{name} does not start at a multiple of {ALIGNMENT} bytes; give it its own storage"
             )
-    packed = _pack_exl3(experts) if isinstance(experts, Exl3Experts) else _pack_hybrid(experts)
+    if isinstance(experts, HybridExperts):
+        packed = _pack_hybrid(experts)
+    elif isinstance(experts, Mxfp4Experts):
+        packed = _pack_mxfp4(experts)
+    else:
+        packed = _pack_exl3(experts)
     _in_use.update(dict.fromkeys(addresses.values(), packed))
     return packed
 
 
-def _pack_exl3(experts: Exl3Experts) -> Packed:
-    gate_up = _rewrite(experts.w13_trellis.flatten(0, 1), _trellis)
-    down = _rewrite(experts.w2_trellis, _trellis)
-    return Packed(
-        Matrices(codes=gate_up),
-        Matrices(codes=down),
-        {name: getattr(experts, name).data_ptr() for name in ("w13_suh", "w13_svh", "w2_suh", "w2_svh")},
-        experts,
+def _pack_exl3(storage: Exl3Experts | MixedExl3Experts) -> Packed:
+    experts = storage.as_mixed() if isinstance(storage, Exl3Experts) else storage
+    hidden, width = experts.hidden, experts.width
+    gate_up = _rewrite_trellises(
+        experts.w13_trellis, [r for row in experts.rates for r in row[:-1]], hidden, width
     )
+    down = _rewrite_trellises(experts.w2_trellis, [row[-1] for row in experts.rates], width, hidden)
+
+    # A row is a `Tile` of csrc/layout.cuh, with places as csrc/exl3.cuh describes them.
+    half_a_bit = hidden * width // TILE // 2
+    table = [
+        [32 * (starts[index] // half_a_bit) + int(2 * rates[index]) for index in (0, -2, -1)] + [0]
+        for starts, rates in zip(experts.starts, experts.rates, strict=True)
+    ]
+    places = torch.tensor(table, dtype=torch.int32, device=experts.device)
+    addresses = {name: each.data_ptr() for name, each in tensors_of(experts).items() if "trellis" not in name}
+    return Packed(Matrices(codes=gate_up), Matrices(codes=down), addresses, storage, places)
+
+
+def _rewrite_trellises(flat: torch.Tensor, rates: list[float], inputs: int, outputs: int) -> int:
+    """Overwrite each run of matrices that have one rate, and return the address of all."""
+    start = 0
+    for rate, run in itertools.groupby(rates):
+        shape = len(list(run)), inputs // TILE, outputs // TILE, int(TILE * rate)
+        _rewrite(flat.narrow(0, start, math.prod(shape)).view(shape), _trellis)
+        start += math.prod(shape)
+    return flat.data_ptr()
+
+
+def _pack_mxfp4(experts: Mxfp4Experts) -> Packed:
+    matrices, gains = [], []
+    for codes, scales in ((experts.w13_codes, experts.w13_scales), (experts.w2_codes, experts.w2_scales)):
+        excess = max(0, int(scales.max()) - _LARGEST_MXFP4_SCALE)
+        factors = _rewrite(scales, partial(_mxfp4_factors, excess=excess))
+        matrices.append(Matrices(codes=_rewrite(codes, _mxfp4_codes), scales=factors))
+        gains.append(2.0**excess)
+    return Packed(matrices[0], matrices[1], {}, experts, gains=(gains[0], gains[1]))
 
 
 def _pack_hybrid(experts: HybridExperts) -> Packed:
@@ -91,11 +136,23 @@ def _by_column(tensor: torch.Tensor, *step: int) -> torch.Tensor:
 def _trellis(trellis: torch.Tensor) -> torch.Tensor:
     """Reorder EXL3 tiles for the kernel.
 
-    A lane takes quarter j (four words, w) of two tiles (u) that follow each other along the inputs.
+    A lane takes quarter j of two tiles (u) that follow each other along the inputs. It loads a quarter in
+    pieces (i) of four words (w), or of fewer where four do not divide it.
     """
-    experts, rows, columns, _ = trellis.shape
-    words = trellis.view(torch.int32).view(experts, rows // 8, 4, 2, columns // 2, 2, 4, 4)
-    return _reorder(words, "ektusbjw", "eskubjtw")
+    experts, rows, columns, halves = trellis.shape
+    piece = math.gcd(halves // 8, 4)
+    words = trellis.view(torch.int32).view(experts, rows // 8, 4, 2, columns // 2, 2, 4, -1, piece)
+    return _reorder(words, "ektusbjiw", "eskuibjtw")
+
+
+def _mxfp4_codes(codes: torch.Tensor) -> torch.Tensor:
+    return _reorder(_by_column(codes.view(torch.int32), 4, 4), "esbhjmktw", "eskhmbjtw")
+
+
+def _mxfp4_factors(scales: torch.Tensor, excess: int) -> torch.Tensor:
+    """The high byte of the float16 that is `2 ** (14 - excess)` times each scale, or 0 below its range."""
+    zero = _LARGEST_MXFP4_SCALE - _LARGEST_EXPONENT_FIELD + excess
+    return _reorder(_by_column(scales.clamp(min=zero) - zero << 2, 4), "esbhjmkt", "eskbjthm")
 
 
 def _factors(factors: torch.Tensor) -> torch.Tensor:

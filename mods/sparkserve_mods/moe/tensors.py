@@ -5,7 +5,23 @@ from typing import NamedTuple
 
 import torch
 
+from sparkserve_mods.moe.supported import size_problems
+
 WIDTH_MULTIPLE = 256
+"""The block of ggml's formats."""
+DTYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
+"""As safetensors spells them."""
 
 
 class TensorSpec(NamedTuple):
@@ -13,11 +29,14 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
 
 
-def check_widths(hidden: int, width: int) -> None:
+def check_widths(hidden: int, width: int, multiple: int = WIDTH_MULTIPLE) -> None:
     """Raise ValueError unless both sizes are whole numbers of blocks."""
-    for name, size in (("hidden size", hidden), ("expert width", width)):
-        if size <= 0 or size % WIDTH_MULTIPLE:
-            raise ValueError(f"the {name} is {size}; it must be a positive multiple of {WIDTH_MULTIPLE}")
+    if problems := size_problems(hidden, width, multiple):
+        raise ValueError("; ".join(problems))
+
+
+def tensors_of(container: object) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in vars(container).items() if isinstance(value, torch.Tensor)}
 
 
 def check_tensors(container: object, specs: Mapping[str, TensorSpec]) -> None:

@@ -1,4 +1,4 @@
-"""Runs the MoE kernels' CUDA source on the CPU, for machines without a GPU. Only `ptx.cuh` is replaced."""
+"""Runs a `CudaProgram`'s source on the CPU, for machines without a GPU. Only `ptx.cuh` is replaced."""
 
 import ctypes
 import shutil
@@ -12,7 +12,8 @@ class EmulatedModule:
     """A `kernels.Module` whose addresses are those of CPU tensors."""
 
     def __init__(self, program, folder):
-        shutil.copytree(SOURCES, folder, dirs_exist_ok=True)
+        for sources in (SOURCES, *program.folders()):
+            shutil.copytree(sources, folder, dirs_exist_ok=True)
         shutil.copy(Path(__file__).with_name("ptx.cuh"), folder)
         (folder / "unit.cpp").write_text(program.source())
         flags = [
@@ -41,7 +42,7 @@ class EmulatedModule:
     def resident_blocks(self, name):
         return self.blocks
 
-    def launch(self, name, grid, threads, argument):
+    def launch(self, name, grid, threads, argument, *, early=False):
         self.launched[name] = grid
         if name in self.skipped:
             return

@@ -18,6 +18,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 
+using std::max;
 using std::min;
 using Half2 = unsigned;
 struct alignas(8) uint2 { unsigned x, y; };
@@ -29,7 +30,7 @@ static uint2 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-struct Copy { uint4* target; const uint4* source; };
+struct Copy { uint4* target; const uint4* source; int later_commits = 0; };
 struct Thread {
     std::jmp_buf context;
     bool started, finished;
@@ -40,10 +41,10 @@ struct Thread {
 struct Barrier { unsigned waiting, generation; };
 struct Operands { float a[16][16], b[16][8]; };
 
-static Thread threads[512];
-static Barrier block_barrier, warp_barriers[16];
-static unsigned shuffled[16][2][32];
-static Operands operands[16][2];
+static Thread threads[1024];
+static Barrier block_barrier, warp_barriers[32];
+static unsigned shuffled[32][2][32];
+static Operands operands[32][2];
 static std::jmp_buf scheduler;
 static std::vector<uint4> shared;
 
@@ -135,6 +136,10 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) { return __shfl_sync(mas
 
 template <class T>
 T __ldg(const T* address) { return *address; }
+template <class T>
+T __ldcg(const T* address) { return *address; }
+inline void __threadfence() {}
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
@@ -171,7 +176,6 @@ inline float2 from_half2(Half2 pair) { return {emulator::half(pair, 0), emulator
 
 inline Half2 half2_mul(Half2 a, Half2 b) { return half2_fma(a, b, 0); }
 inline Half2 half2_sub(Half2 a, Half2 b) { return half2_fma(b, 0xBC00BC00u, a); }
-inline Half2 half2_sums(Half2 a, Half2 b) { return half2_fma(__byte_perm(a, b, 0x5410), 0x3C003C00u, __byte_perm(a, b, 0x7632)); }
 
 inline Half2 to_half2(float first, float second) {
     return emulator::halves(std::clamp(first, -65504.f, 65504.f), std::clamp(second, -65504.f, 65504.f));
@@ -190,8 +194,33 @@ inline void copy_async(uint4* shared, const uint4* global) {
     emulator::threads[threadIdx.x].copies.push_back({shared, global});
 }
 
-inline void await_copies() {
-    auto& copies = emulator::threads[threadIdx.x].copies;
-    for (const auto& copy : copies) *copy.target = *copy.source;
-    copies.clear();
+inline uint2 load_streaming(const uint2* address) { return *address; }
+inline void await_previous_kernel() {}
+inline void admit_next_kernel() {}
+
+inline void copy_async_if(bool wanted, unsigned shared, const uint4* global, unsigned index) {
+    if (wanted) copy_async(dynamic_shared() + shared / sizeof(uint4), global + index);
 }
+
+inline void store_two_if(bool wanted, unsigned* table, unsigned row, unsigned row_bytes, unsigned first, unsigned second) {
+    if (wanted) table[size_t(row) * row_bytes / 4] = first, table[size_t(row) * row_bytes / 4 + 4] = second;
+}
+
+inline unsigned load_streaming(const unsigned* address) { return *address; }
+
+inline void commit_copies() {
+    for (auto& copy : emulator::threads[threadIdx.x].copies) ++copy.later_commits;
+}
+
+template <int LATEST>
+void await_batches_but() {
+    std::erase_if(emulator::threads[threadIdx.x].copies, [](const emulator::Copy& copy) {
+        if (copy.later_commits > LATEST) *copy.target = *copy.source;
+        return copy.later_commits > LATEST;
+    });
+}
+
+inline Half2 half2_add(Half2 a, Half2 b) { return half2_fma(a, 0x3C003C00u, b); }
+inline float at_most(float value, float bound) { return value > bound ? bound : value; }
+inline float at_least(float value, float bound) { return value < bound ? bound : value; }
+inline float sigmoid(float x) { return 1.0f / (1.0f + std::exp(-x)); }

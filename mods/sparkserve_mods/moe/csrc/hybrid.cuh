@@ -1,8 +1,6 @@
 // ggml's IQ2_XXS and Q2_K, decoded straight into tensor-core operands.
 #pragma once
-#include "layout.cuh"
-
-constexpr Half2 BOTH_HALVES = 0x00010001u;
+#include "blockwise.cuh"
 
 // The field of `width` bits at `shift` in each half, as float16. The field goes into the mantissa of the
 // power of two whose last place there is worth 1, and that power is then subtracted.
@@ -20,7 +18,6 @@ DEVICE uint2 load_factors(const uint2* factors, unsigned step) {
 __device__ const unsigned short GRID[256] = {IQ2_XXS_GRID};
 
 struct Iq2Xxs {
-    static constexpr int CHUNKS = 4;
     // A quarter warp reads shared memory at a time. With a copy of the grid for each lane, no banks clash.
     static constexpr int COPIES = 8;
     static constexpr int TABLE_WORDS = 256 * COPIES;
@@ -39,7 +36,7 @@ struct Iq2Xxs {
     Half2 scales[4];
 
     static DEVICE void fill_table(uint4* table) {
-        static_assert(THREADS == 256, "one thread expands one entry");
+        static_assert(THREADS == 256 && DECODE_THREADS == 256, "one thread expands one entry");
         const unsigned entry = GRID[threadIdx.x];
         Half2 pairs[4];
 #pragma unroll
@@ -57,6 +54,7 @@ struct Iq2Xxs {
         return {load_codes(matrices, step, 0), load_codes(matrices, step, 1), load_factors(matrices.d, step)};
     }
 
+    Iq2Xxs() = default;
     DEVICE Iq2Xxs(const Packed& packed, const uint4* grid)
         : table(shared_address(grid + lane_id() % COPIES)), entries(packed.entries) {
 #pragma unroll
@@ -86,7 +84,6 @@ struct Iq2Xxs {
 };
 
 struct Q2K {
-    static constexpr int CHUNKS = 4;
     static constexpr int TABLE_WORDS = 0;
 
     // Two groups of 16 inputs. For each output a group has one word, with level j at bit 16(j % 2) + 2(j / 2),
@@ -108,6 +105,7 @@ struct Q2K {
                 load_factors(matrices.dmin, step)};
     }
 
+    Q2K() = default;
     DEVICE Q2K(const Packed& packed, const uint4*) : levels{packed.levels[0], packed.levels[1]} {
 #pragma unroll
         for (int group = 0; group < 2; ++group)

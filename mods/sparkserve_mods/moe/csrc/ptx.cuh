@@ -1,4 +1,4 @@
-// Every line of inline PTX. All of it exists from sm_80 on, and none of it needs a toolkit header.
+// Every line of inline PTX. It compiles from sm_80 on, and none of it needs a toolkit header.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -6,8 +6,9 @@
 // Two float16 values; the first is in the low half.
 using Half2 = unsigned;
 
+// Asynchronous copies are much slower unless their target is aligned like their source.
 DEVICE uint4* dynamic_shared() {
-    extern __shared__ uint4 memory[];
+    extern __shared__ __align__(128) uint4 memory[];
     return memory;
 }
 
@@ -53,15 +54,6 @@ DEVICE Half2 half2_broadcast(Half2 pair, int half) {
     return result;
 }
 
-// The sum of a's halves, then the sum of b's.
-DEVICE Half2 half2_sums(Half2 a, Half2 b) {
-    Half2 result;
-    asm("{.reg .b16 al, ah, bl, bh; mov.b32 {al, ah}, %1; mov.b32 {bl, bh}, %2;"
-        " add.f16 al, al, ah; add.f16 bl, bl, bh; mov.b32 %0, {al, bl};}"
-        : "=r"(result) : "r"(a), "r"(b));
-    return result;
-}
-
 // Values beyond float16's range become its largest finite value.
 DEVICE Half2 to_half2(float first, float second) {
     Half2 result;
@@ -98,8 +90,75 @@ DEVICE uint4 load_streaming(const uint4* address) {
     return result;
 }
 
-DEVICE void copy_async(uint4* shared, const uint4* global) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+DEVICE uint2 load_streaming(const uint2* address) {
+    uint2 result;
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(result.x), "=r"(result.y) : "l"(address) : "memory");
+    return result;
 }
 
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// For a kernel that is launched `early`: returns once the previous kernel has ended and its writes can be seen.
+// What that kernel wrote must not be read with __ldg, which the compiler may move ahead of this.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once every block has called this or ended, a next kernel that is launched `early` may start.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Ends a batch of copies. Waiting for a batch does not wait for loads issued after it.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int LATEST>
+DEVICE void await_batches_but() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
+
+DEVICE Half2 half2_add(Half2 a, Half2 b) {
+    Half2 result;
+    asm("add.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+// Copies global[index]. With the condition and the address in here, that takes no branch and few registers.
+DEVICE void copy_async_if(bool wanted, unsigned shared, const uint4* global, unsigned index) {
+    asm volatile("{.reg .pred p; .reg .u64 a; setp.ne.b32 p, %3, 0; mad.wide.u32 a, %2, 16, %1;"
+                 " @p cp.async.cg.shared.global [%0], [a], 16;}"
+                 ::"r"(shared), "l"(global), "r"(index), "r"(int(wanted)) : "memory");
+}
+
+DEVICE unsigned load_streaming(const unsigned* address) {
+    unsigned result;
+    asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(result) : "l"(address) : "memory");
+    return result;
+}
+
+// Stores words 0 and 4 of row `row` of a table with rows of `row_bytes`, without a branch.
+DEVICE void store_two_if(bool wanted, unsigned* table, unsigned row, unsigned row_bytes, unsigned first,
+                         unsigned second) {
+    asm volatile("{.reg .pred p; .reg .u64 a; setp.ne.b32 p, %5, 0; mad.wide.u32 a, %1, %2, %0;"
+                 " @p st.global.u32 [a], %3; @p st.global.u32 [a + 16], %4;}"
+                 ::"l"(table), "r"(row), "r"(row_bytes), "r"(first), "r"(second), "r"(int(wanted)) : "memory");
+}
+
+// Unlike fminf and fmaxf, these two let a NaN through.
+DEVICE float at_most(float value, float bound) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+    return value;
+}
+
+DEVICE float at_least(float value, float bound) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(bound));
+    return value;
+}
+
+DEVICE float sigmoid(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(-1.4426950409f * x));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + result));
+    return result;
+}

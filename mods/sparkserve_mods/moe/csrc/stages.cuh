@@ -1,232 +1,242 @@
 // What happens around the two products: sorting and input, the activation, and the weighted sum.
-// A thread holds eight neighbouring values, so half a warp holds one block of EXL3's rotation.
+// A rotation takes the whole warp, whose halves may belong to different slots. So a thread that has padding,
+// or is past the end, goes through the motions with valid addresses and only leaves out its store.
 #pragma once
+#include "activation.cuh"
 #include "layout.cuh"
 
 struct Stage {
     Schedule schedule;
     const uint4* x;
-    const int* ids;
     const float* weights;
     uint4* activations;
     const void* results;
-    unsigned* out;
+    uint4* out;
     const uint4 *w13_suh, *w13_svh, *w2_suh, *w2_svh;  // EXL3 only
+    const uint4 *w13_bias, *w2_bias;                    // EXL3 only, and null if the experts have none
     int rows;
-    int id_words;   // 2 for int64 ids
+    int float16;  // of x and out, which are otherwise bfloat16
     int tile_rows;
-    int splits;     // of the product whose results this stage reads
-    float limit;
-};
-
-// The slot's expert, or -1 for padding.
-DEVICE int expert_of(const Stage& stage, int slot) {
-    const unsigned id = __ldg(stage.ids + slot * stage.id_words);
-    return id < EXPERTS ? int(id) : -1;
-}
-
-struct Octet {
-    float values[8];
-
-    static DEVICE Octet from_halves(const uint4& words) {
-        Octet result;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const float2 pair = from_half2(word(words, i));
-            result.values[2 * i] = pair.x;
-            result.values[2 * i + 1] = pair.y;
-        }
-        return result;
-    }
-
-    static DEVICE Octet from_bfloats(const uint4& words) {
-        Octet result;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            result.values[2 * i] = __uint_as_float(word(words, i) << 16);
-            result.values[2 * i + 1] = __uint_as_float(word(words, i) & 0xFFFF0000u);
-        }
-        return result;
-    }
-
-    // Octet `index` of a product's results, which have `octets` in each split.
-    template <bool DECODE>
-    static DEVICE Octet from_results(const Stage& stage, size_t index, size_t octets) {
-        if (!DECODE) return from_halves(__ldg(static_cast<const uint4*>(stage.results) + index));
-        Octet result = {};
-#pragma unroll
-        for (int split = 0; split < MAX_SPLITS; ++split) {
-            const float4* source = static_cast<const float4*>(stage.results) + 2 * (split * octets + index);
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                const float4 part = split < stage.splits ? __ldg(source + i) : float4{};
-                result.values[4 * i] += part.x;
-                result.values[4 * i + 1] += part.y;
-                result.values[4 * i + 2] += part.z;
-                result.values[4 * i + 3] += part.w;
-            }
-        }
-        return result;
-    }
-
-    DEVICE void scale(const uint4& halves) {
-        const Octet factors = from_halves(halves);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] *= factors.values[i];
-    }
-
-    // The orthonormal Hadamard transform of the half warp's 128 values.
-    DEVICE void rotate() {
-#pragma unroll
-        for (int distance = 1; distance < 8; distance *= 2)
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                if (i & distance) continue;
-                const float low = values[i], high = values[i + distance];
-                values[i] = low + high;
-                values[i + distance] = low - high;
-            }
-#pragma unroll
-        for (int distance = 1; distance < 16; distance *= 2) {
-            const float sign = lane_id() & distance ? -1.0f : 1.0f;
-#pragma unroll
-            for (int i = 0; i < 8; ++i) values[i] = sign * values[i] + __shfl_xor_sync(ALL_LANES, values[i], distance);
-        }
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] *= 0.08838834764831845f;
-    }
-
-    // Store as octet `index` of the activations, in the order of layout.cuh.
-    template <bool DOUBLED>
-    DEVICE void store(uint4* activations, size_t index) const {
-        const int t = index / 4 % 4, chunk = index % 4;
-        const float* v = values;
-        if (DOUBLED) {
-#pragma unroll
-            for (int i = 0; i < 2; ++i, v += 4)
-                activations[index / 16 * 32 + 4 * (2 * chunk + i) + t] = {
-                    to_half2(v[0], v[0]), to_half2(v[1], v[1]), to_half2(v[2], v[2]), to_half2(v[3], v[3])};
-        } else {
-            activations[index / 16 * 16 + 4 * chunk + t] = {
-                to_half2(v[0], v[1]), to_half2(v[2], v[3]), to_half2(v[4], v[5]), to_half2(v[6], v[7])};
-        }
-    }
+    int splits;  // of the product whose results this stage reads
+    float gain;  // by which that product's results are too small; not for EXL3
+    Formula formula;
 };
 
 constexpr int HIDDEN_OCTETS = HIDDEN / 8, WIDTH_OCTETS = WIDTH / 8;
+constexpr int INNER = GATED ? 2 : 1;  // an expert's projections before the activation
+
+DEVICE Octet load_input(const Stage& stage, int index) {
+    const uint4 words = stage.x[index];
+    return stage.float16 ? Octet::from_halves(words) : Octet::from_bfloats(words);
+}
+
+DEVICE void store_output(const Stage& stage, int index, const Octet& sum) {
+    stage.out[index] = stage.float16 ? sum.halves() : sum.bfloats();
+}
+
+// Octet `index` of a product's results, which have `octets` in each split.
+template <bool DECODE>
+DEVICE Octet load_results(const Stage& stage, size_t index, size_t octets) {
+    if (!DECODE) {
+        const uint4 words = static_cast<const uint4*>(stage.results)[index];
+        return Octet::from_halves(words);
+    }
+    Octet result = {};
+#pragma unroll
+    for (int split = 0; split < MAX_SPLITS; ++split) {
+        const float4* source = static_cast<const float4*>(stage.results) + 2 * (split * octets + index);
+        const float4 a = split < stage.splits ? source[0] : float4{}, b = split < stage.splits ? source[1] : float4{};
+        result.add({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}});
+    }
+    return result;
+}
+
+// Store as octet `index` of the activations, in the order of layout.cuh.
+template <bool TWICE>
+DEVICE void store_activations(const Stage& stage, size_t index, const Octet& octet) {
+    const int t = index / 4 % 4, chunk = index % 4;
+    if (TWICE) {
+        const float* v = octet.values;
+#pragma unroll
+        for (int i = 0; i < 2; ++i, v += 4)
+            stage.activations[index / 16 * 32 + 4 * (2 * chunk + i) + t] = {
+                to_half2(v[0], v[0]), to_half2(v[1], v[1]), to_half2(v[2], v[2]), to_half2(v[3], v[3])};
+    } else {
+        stage.activations[index / 16 * 16 + 4 * chunk + t] = octet.halves();
+    }
+}
+
+// What turns an octet of a product's results into the projection's output. It does not depend on that product,
+// so it can be fetched before the product has ended.
+struct OutputSide {
+    uint4 svh = {}, bias = {};
+
+    DEVICE OutputSide(const uint4* scales, const uint4* biases, int index) {
+        if (EXL3) svh = scales[index];
+        if (EXL3 && biases) bias = biases[index];
+    }
+
+    DEVICE Octet complete(const Stage& stage, Octet results) const {
+        if (!EXL3) return results.scale(stage.gain), results;
+        results.rotate();
+        results.scale(svh);
+        if (stage.w2_bias) results.add(Octet::from_halves(bias));
+        return results;
+    }
+};
 
 // One block sorts the slots by expert and cuts them into tiles. The order within an expert varies from
 // run to run, but no result depends on it.
 DEVICE void schedule_slots(const Stage& stage) {
-    __shared__ int counts[EXPERTS], cursors[EXPERTS], slots_placed, tiles_placed;
+    if (stage.schedule.unsorted) return;
+    constexpr int TURNS = (EXPERTS + THREADS - 1) / THREADS;
+    __shared__ int counts[TURNS * THREADS], tiles_placed;
     const int slots = stage.rows * TOP_K;
-    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) counts[expert] = 0;
-    if (threadIdx.x == 0) slots_placed = tiles_placed = 0;
+    Tile own[TURNS];
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+        const int expert = turn * THREADS + threadIdx.x;
+        own[turn] = stage.schedule.empty_tile(min(expert, EXPERTS - 1));
+        counts[expert] = 0;
+    }
+    if (threadIdx.x == 0) tiles_placed = stage.schedule.jobs_claimed[0] = stage.schedule.jobs_claimed[1] = 0;
     __syncthreads();
-#pragma unroll 4
+#pragma unroll 8
     for (int slot = threadIdx.x; slot < slots; slot += THREADS) {
-        const int expert = expert_of(stage, slot);
+        const int expert = stage.schedule.expert_of(slot);
         if (expert >= 0) atomicAdd(&counts[expert], 1);
     }
     __syncthreads();
-    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
-        const int count = counts[expert];
+    int* cursors = counts;
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+        const int expert = turn * THREADS + threadIdx.x, count = counts[expert];
         if (count == 0) continue;
-        const int first = cursors[expert] = atomicAdd(&slots_placed, count);
-        Tile* tile = stage.schedule.tiles + atomicAdd(&tiles_placed, (count - 1) / stage.tile_rows + 1);
-        for (int done = 0; done < count; done += stage.tile_rows)
-            *tile++ = {expert, first + done, min(stage.tile_rows, count - done)};
+        int tile = atomicAdd(&tiles_placed, (count - 1) / stage.tile_rows + 1);
+        cursors[expert] = tile * stage.tile_rows;
+#pragma unroll 1
+        for (int left = count; left > 0; left -= stage.tile_rows) {
+            own[turn].count = min(stage.tile_rows, left);
+            stage.schedule.tiles[tile++] = own[turn];
+        }
     }
     __syncthreads();
-    if (threadIdx.x == 0) *stage.schedule.tile_count = tiles_placed;
-#pragma unroll 4
+#pragma unroll 1
+    for (int tile = tiles_placed + threadIdx.x; tile < stage.schedule.tile_room; tile += THREADS)
+        stage.schedule.tiles[tile] = {};
+#pragma unroll 8
     for (int slot = threadIdx.x; slot < slots; slot += THREADS) {
-        const int expert = expert_of(stage, slot);
+        const int expert = stage.schedule.expert_of(slot);
         if (expert >= 0) stage.schedule.order[atomicAdd(&cursors[expert], 1)] = slot;
     }
 }
 
 // Block 0 sorts; the others convert x. EXL3 scales and rotates it for each slot's gate and up.
-template <bool ROTATED, bool DECODE>
+template <bool DECODE>
 DEVICE void begin(const Stage& stage) {
+    await_previous_kernel();
+    admit_next_kernel();
     if (blockIdx.x == 0) return schedule_slots(stage);
-    const int index = (blockIdx.x - 1) * THREADS + threadIdx.x;
-    if (index >= stage.rows * (ROTATED ? TOP_K : 1) * HIDDEN_OCTETS) return;
-    if (!ROTATED) return Octet::from_bfloats(__ldg(stage.x + index)).store<false>(stage.activations, index);
-
-    const int slot = index / HIDDEN_OCTETS, column = index % HIDDEN_OCTETS, expert = expert_of(stage, slot);
-    const Octet x = Octet::from_bfloats(__ldg(stage.x + slot / TOP_K * HIDDEN_OCTETS + column));
-    if (expert < 0) return;
-    const uint4* suh = stage.w13_suh + 2 * expert * HIDDEN_OCTETS + column;
-    const uint4 scales[2] = {__ldg(suh), __ldg(suh + HIDDEN_OCTETS)};
+    const int thread = (blockIdx.x - 1) * THREADS + threadIdx.x;
+    const int index = min(thread, stage.rows * (EXL3 ? TOP_K : 1) * HIDDEN_OCTETS - 1);
+    if (!EXL3) {
+        if (index == thread) store_activations<false>(stage, index, load_input(stage, index));
+        return;
+    }
+    const int slot = index / HIDDEN_OCTETS, column = index % HIDDEN_OCTETS, expert = stage.schedule.expert_of(slot);
+    const Octet x = load_input(stage, slot / TOP_K * HIDDEN_OCTETS + column);
+    uint4 suh[INNER];
 #pragma unroll
-    for (int projection = 0; projection < 2; ++projection) {
+    for (int i = 0; i < INNER; ++i) suh[i] = stage.w13_suh[(INNER * max(expert, 0) + i) * HIDDEN_OCTETS + column];
+#pragma unroll
+    for (int i = 0; i < INNER; ++i) {
         Octet input = x;
-        input.scale(scales[projection]);
+        input.scale(suh[i]);
         input.rotate();
-        input.store<DECODE>(stage.activations, size_t(2 * slot + projection) * HIDDEN_OCTETS + column);
+        if (index == thread && expert >= 0)
+            store_activations<DECODE && DOUBLES>(stage, size_t(INNER * slot + i) * HIDDEN_OCTETS + column, input);
     }
 }
 
-// The clamped SwiGLU. The comparisons let a NaN through, as the reference does.
-template <bool ROTATED, bool DECODE>
+// This kernel cannot start before the first product has seen `begin` end, so the ids can be read at once.
+template <bool DECODE>
 DEVICE void activate(const Stage& stage) {
-    const int index = blockIdx.x * blockDim.x + threadIdx.x, octets = stage.rows * TOP_K * WIDTH_OCTETS;
-    if (index >= octets) return;
-    const int slot = index / WIDTH_OCTETS, column = index % WIDTH_OCTETS, expert = expert_of(stage, slot);
-    const size_t source = size_t(2 * slot) * WIDTH_OCTETS + column;
-    Octet gate = Octet::from_results<DECODE>(stage, source, 2 * octets);
-    Octet up = Octet::from_results<DECODE>(stage, source + WIDTH_OCTETS, 2 * octets);
-    if (expert < 0) return;
-    uint4 suh;
-    if (ROTATED) {
-        const uint4* svh = stage.w13_svh + 2 * expert * WIDTH_OCTETS + column;
-        const uint4 gate_svh = __ldg(svh), up_svh = __ldg(svh + WIDTH_OCTETS);
-        suh = __ldg(stage.w2_suh + expert * WIDTH_OCTETS + column);
-        gate.rotate();
-        up.rotate();
-        gate.scale(gate_svh);
-        up.scale(up_svh);
-    }
-    const float limit = stage.limit;
-    Octet hidden;
+    admit_next_kernel();
+    const int thread = blockIdx.x * blockDim.x + threadIdx.x, octets = stage.rows * TOP_K * WIDTH_OCTETS;
+    const int index = min(thread, octets - 1), slot = index / WIDTH_OCTETS, column = index % WIDTH_OCTETS;
+    const size_t source = size_t(INNER * slot) * WIDTH_OCTETS + column;
+    Octet results[INNER];
+    const auto load = [&] {
+        await_previous_kernel();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const float g = gate.values[i] > limit ? limit : gate.values[i];
-        const float u = up.values[i] > limit ? limit : up.values[i] < -limit ? -limit : up.values[i];
-        hidden.values[i] = __fdividef(g, 1.0f + __expf(-g)) * u;
-    }
-    if (ROTATED) {
+        for (int i = 0; i < INNER; ++i)
+            results[i] = load_results<DECODE>(stage, source + i * WIDTH_OCTETS, INNER * octets);
+    };
+    // Few blocks are early enough to gain from fetching the scales first. Many gain from fetching all at once.
+    if (!DECODE) load();
+    const int expert = stage.schedule.expert_of(slot), scales = INNER * max(expert, 0) * WIDTH_OCTETS + column;
+    const OutputSide gate(stage.w13_svh, stage.w13_bias, scales);
+    const OutputSide up(stage.w13_svh, stage.w13_bias, scales + (INNER - 1) * WIDTH_OCTETS);
+    const uint4 suh = EXL3 ? stage.w2_suh[max(expert, 0) * WIDTH_OCTETS + column] : uint4{};
+    if (DECODE) load();
+
+    results[0] = gate.complete(stage, results[0]);
+    if (GATED) results[INNER - 1] = up.complete(stage, results[INNER - 1]);
+    Octet hidden = stage.formula.apply<GATED>(results[0], results[INNER - 1]);
+    if (EXL3) {
         hidden.scale(suh);
         hidden.rotate();
     }
-    hidden.store<ROTATED && DECODE>(stage.activations, index);
+    if (index == thread && expert >= 0) store_activations<DECODE && DOUBLES>(stage, index, hidden);
 }
 
-// A block sums 256 columns of one row, with a warp for each slot.
-template <bool ROTATED, bool DECODE>
-DEVICE void finish(const Stage& stage) {
-    __shared__ float2 terms[TOP_K][4 * WARP];
-    const int row = blockIdx.x / (HIDDEN_OCTETS / WARP), choice = threadIdx.x / WARP, slot = row * TOP_K + choice;
-    const int column = blockIdx.x % (HIDDEN_OCTETS / WARP) * WARP + lane_id(), expert = expert_of(stage, slot);
-    const float weight = __ldg(stage.weights + slot);
-    Octet term = Octet::from_results<DECODE>(stage, size_t(slot) * HIDDEN_OCTETS + column,
-                                             stage.rows * TOP_K * HIDDEN_OCTETS);
-    if (ROTATED && expert >= 0) {
-        const uint4 svh = __ldg(stage.w2_svh + expert * HIDDEN_OCTETS + column);
-        term.rotate();
-        term.scale(svh);
-    }
+// One octet of one slot's share of its row's output.
+template <bool DECODE>
+struct Term {
+    int index, expert;
+    float weight;
+    OutputSide side;
+
+    DEVICE Term(const Stage& stage, int slot, int column)
+        : index(slot * HIDDEN_OCTETS + column), expert(stage.schedule.expert_of(slot)), weight(stage.weights[slot]),
+          side(stage.w2_svh, stage.w2_bias, max(expert, 0) * HIDDEN_OCTETS + column) {}
+
     // A padding slot's results are whatever the scratch held before, so a zero weight is not enough.
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-        terms[choice][4 * lane_id() + i] =
-            expert < 0 ? float2{} : float2{weight * term.values[2 * i], weight * term.values[2 * i + 1]};
-    __syncthreads();
-    for (int pair = threadIdx.x; pair < 4 * WARP; pair += TOP_K * WARP) {
-        float2 sum = {};
-#pragma unroll
-        for (int i = 0; i < TOP_K; ++i) sum = {sum.x + terms[i][pair].x, sum.y + terms[i][pair].y};
-        stage.out[size_t(blockIdx.x) * 4 * WARP + pair] = to_bfloat2(sum.x, sum.y);
+    DEVICE void add_to(const Stage& stage, Octet& sum) const {
+        const Octet term = side.complete(stage, load_results<DECODE>(stage, index, stage.rows * TOP_K * HIDDEN_OCTETS));
+        if (expert >= 0) sum.add(term, weight);
     }
+};
+
+// A block sums 128 columns of one row, with half a warp for each slot.
+DEVICE void decode_sum(const Stage& stage) {
+    constexpr int LANES = WARP / 2;
+    __shared__ float terms[TOP_K + 1][8][LANES];
+    const int lane = threadIdx.x % LANES, choice = threadIdx.x / LANES, index = blockIdx.x * LANES + lane;
+    const Term<true> term(stage, index / HIDDEN_OCTETS * TOP_K + min(choice, TOP_K - 1), index % HIDDEN_OCTETS);
+    await_previous_kernel();
+    admit_next_kernel();
+    Octet sum = {};
+    term.add_to(stage, sum);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) terms[choice][i][lane] = sum.values[i];
+    __syncthreads();
+    if (choice > 0) return;
+#pragma unroll
+    for (int other = 1; other < TOP_K; ++other)
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum.values[i] += terms[other][i][lane];
+    store_output(stage, index, sum);
+}
+
+// A thread sums one octet over its row's slots.
+DEVICE void grouped_sum(const Stage& stage) {
+    await_previous_kernel();
+    admit_next_kernel();
+    const int thread = blockIdx.x * THREADS + threadIdx.x, index = min(thread, stage.rows * HIDDEN_OCTETS - 1);
+    Octet sum = {};
+#pragma unroll(TOP_K <= 8 ? TOP_K : 2)
+    for (int choice = 0; choice < TOP_K; ++choice)
+        Term<false>(stage, index / HIDDEN_OCTETS * TOP_K + choice, index % HIDDEN_OCTETS).add_to(stage, sum);
+    if (index == thread) store_output(stage, index, sum);
 }

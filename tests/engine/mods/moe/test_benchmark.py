@@ -10,7 +10,7 @@ import torch
 
 ROOT = Path(__file__).parents[4]
 BENCHMARK = ROOT / "benchmarks" / "moe"
-MEASURED = BENCHMARK / "h100.json"
+MEASURED = BENCHMARK / "h200.json"
 
 
 @pytest.fixture
@@ -35,9 +35,10 @@ def run(importable, monkeypatch, capsys):
 def test_the_docs_hold_the_measured_tables(run):
     status, out, _ = run("--load", MEASURED)
     _, *tables = out.strip().split("\n\n")
-    assert (status, len(tables)) == (0, 4)
+    shown = [table for table in tables if "skewed: rows" not in table]
+    assert (status, len(tables), len(shown)) == (0, 13, 7)
     docs = (ROOT / "docs" / "evidence.md").read_text()
-    assert [table for table in tables if table not in docs] == []
+    assert [table for table in shown if table not in docs] == []
 
 
 def test_a_wrong_result_fails_a_run_without_peers(run, tmp_path):
@@ -47,8 +48,17 @@ def test_a_wrong_result_fails_a_run_without_peers(run, tmp_path):
     data["results"][1]["ours"]["error"] = 0.02
     (tmp_path / "run.json").write_text(json.dumps(data))
     status, out, err = run("--load", tmp_path / "run.json")
-    assert (status, err) == (1, "Our EXL3 kernels are 0.02 off at 6 rows\n")
+    assert (status, err) == (1, "Our K2 kernels are 0.02 off at 6 rows\n")
     assert "**sparkserve**" in out and "Speed-up" not in out
+
+
+def test_a_run_from_before_the_48_sm_rows_still_loads(run, tmp_path):
+    data = json.loads(MEASURED.read_text())
+    for result in data["results"]:
+        del result["on_gb10_sms"], result["gb10_read_microseconds"]
+    (tmp_path / "run.json").write_text(json.dumps(data))
+    status, out, _ = run("--load", tmp_path / "run.json")
+    assert status == 0 and "**sparkserve**" in out and "48 SMs" not in out
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"format_version": 2}'])

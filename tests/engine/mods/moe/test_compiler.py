@@ -1,42 +1,24 @@
 """Every kernel compiles for a GB10 with the locked NVRTC, and fits it. Nothing here needs a GPU."""
 
-import re
-import subprocess
-
 import pytest
-import triton
 
 from sparkserve_mods.moe import compiler
 from sparkserve_mods.moe.errors import KernelError
-from sparkserve_mods.moe.program import THREADS, Program
+from sparkserve_mods.moe.program import Program
+from tests.support import machine_code
+from tests.support.machine_code import GB10
 
-GB10 = "sm_121"
-SHARED_BYTES = 99 * 1024
-REGISTERS = 64 * 1024
 SMALL = Program(True, 4, 256, 256, 2)
 
 
-def resources(cubin):
-    """For each kernel, what `cuobjdump` says that it uses."""
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return {
-        name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)}
-        for name, line in re.findall(r"Function (\w+):\n(.*)", listing)
-    }
-
-
 @pytest.mark.parametrize("exl3", [True, False], ids=["exl3", "hybrid"])
-def test_every_kernel_fits_a_gb10(exl3, tmp_path):
-    program, cubin = Program(exl3, 256, 4096, 2048, 6), tmp_path / "moe.cubin"
-    cubin.write_bytes(compiler.compile_cubin(program, GB10))
-    assert f"-arch {GB10} ".encode() in cubin.read_bytes()
-    used, dynamic = resources(cubin), program.dynamic_shared_bytes()
-    assert used.keys() == dynamic.keys()
-    for name, kernel in used.items():
-        assert kernel["SHARED"] + dynamic[name] <= SHARED_BYTES, name
-        assert kernel["REG"] * THREADS <= REGISTERS, name
-        assert kernel["STACK"] <= 128, f"{name} spills registers"
+def test_every_kernel_fits_a_gb10_and_prefill_works_while_its_weights_come(exl3, tmp_path):
+    """A loop that waits for the next weights at once gives the right answer, a tenth more slowly."""
+    machine_code.compile_to_fit(Program(exl3, 256, 4096, 2048, 6), tmp_path / "moe.cubin")
+    loops = machine_code.step_loops(tmp_path / "moe.cubin")
+    assert sorted(map(len, loops.values())) == [2, 2, 12, 12]
+    for name, bodies in loops.items():
+        assert min(map(machine_code.share_that_hides_loads, bodies)) >= 0.25, name
 
 
 def test_a_gpu_that_nvrtc_does_not_know_is_named():
@@ -88,3 +70,14 @@ def test_a_cache_that_cannot_be_written_only_warns(compiled, tmp_path, caplog):
     (tmp_path / "cache").write_text("not a folder")
     assert compiler.cached_cubin(SMALL, GB10) == repr((SMALL, GB10)).encode()
     assert "cannot be cached" in caplog.text
+
+
+def test_an_edit_to_a_programs_own_sources_compiles_it_again(compiled, tmp_path):
+    class Other(Program):
+        def folders(self):
+            return (tmp_path,)
+
+    for text in ("// one", "// one", "// two"):
+        (tmp_path / "other.cu").write_text(text)
+        compiler.cached_cubin(Other(True, 4, 256, 256, 2), GB10)
+    assert len(compiled) == 2
