@@ -1,1 +1,1 @@
-"""DeepSeek V4 with its routed experts in EXL3: 2 bits a weight, MCG codebook."""
+"""Checkpoints in EXL3: exllamav3's own layout for any architecture, and DeepSeek V4 with EXL3 experts."""

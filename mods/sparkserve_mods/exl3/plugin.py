@@ -1,24 +1,15 @@
 """The `exl3` quantization method of vLLM."""
 
-import torch
+from vllm.model_executor.layers.quantization import register_quantization_config
 
-from sparkserve_mods.deepseek_v4.layout import Slot
-from sparkserve_mods.deepseek_v4.quantization import LoadError, PackedExpertsConfig, PackedExpertsMethod
-from sparkserve_mods.exl3.layout import CODEBOOK_MARKER, FORMAT
-from sparkserve_mods.moe.exl3 import MCG_MULTIPLIER, Exl3Experts
-
-
-class Exl3Method(PackedExpertsMethod):
-    container = Exl3Experts
-
-    def place(self, layer: torch.nn.Module, name: str, slot: Slot, tensor: torch.Tensor) -> None:
-        if slot.field != CODEBOOK_MARKER:
-            super().place(layer, name, slot, tensor)
-        elif (found := int(tensor) & 0xFFFFFFFF) != MCG_MULTIPLIER:
-            problem = f"{name} is {found:#x}, expected the MCG codebook's multiplier {MCG_MULTIPLIER:#x}"
-            raise LoadError.listing(FORMAT, [problem])
+from sparkserve_mods.exl3.config import NAME, ExllamaConfig
+from sparkserve_mods.exl3.deepseek import Exl3Config as Exl3Config
+from sparkserve_mods.exl3.experts import Exl3Method as Exl3Method
+from sparkserve_mods.exl3.loader import Exl3Loader
 
 
-class Exl3Config(PackedExpertsConfig):
-    form = FORMAT
-    method = Exl3Method
+def register() -> None:
+    """`Exl3Config` is DeepSeek V4's. `ExllamaConfig` claims the checkpoints of every other architecture."""
+    Exl3Config.register()
+    register_quantization_config(NAME)(ExllamaConfig)
+    Exl3Loader.register()
