@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=recipe.schema.json
 format: 1
-description: MiniMax-M3 in int4 on two Sparks, without a drafter, for the longest context
+description: MiniMax-M3 in int4 on two Sparks, without a drafter, for the longest context in fp8
 model:
   repo: Sebesky/MiniMax-M3-W4A16-GPTQ  # only the start of the reported revision is known: 6696ce6
   size_gb: 211
