@@ -26,6 +26,20 @@ settings:
     minimum: 0
     maximum: 5
     description: Tokens drafted in each step; 0 turns the drafter off
+  DENSE_BITS:
+    default: 8
+    choices: [8, 6, 4]
+    description: Bits of the large attention weights. Below 8 it decodes faster, and is lossy (docs/speed.md)
+  DENSE_SCOPE:
+    default: decode
+    choices: [decode, all]
+    description: Which batches use the rounded weights; `all` is slow, and for measuring their cost
+  LEAN_STEP:
+    default: true
+    description: The savings that leave the answers as they are
+  ADAPTIVE_DRAFT:
+    default: true
+    description: Verify fewer drafted tokens while few are accepted
 args:
   kv-cache-dtype: fp8
   block-size: 256
@@ -48,6 +62,10 @@ args:
   prefill-schedule-interval: 4
 essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
 env:
+  SPARKSERVE_DENSE_BITS: "{{ DENSE_BITS }}"
+  SPARKSERVE_DENSE_SCOPE: "{{ DENSE_SCOPE }}"
+  SPARKSERVE_LEAN_STEP: "{{ LEAN_STEP }}"
+  SPARKSERVE_ADAPTIVE_DRAFT: "{{ ADAPTIVE_DRAFT }}"
   VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256
 warmup: [sampling, sparse-mla]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
@@ -58,8 +76,8 @@ evidence:
       logprobs that match Transformers'. The real checkpoint has not been loaded.
   - kind: kernels-on-h100
     detail: >-
-      The expert kernels match the reference on an H100, at the real size of one rank's share, with random
-      weights and without vLLM. For sm_121 they are only compiled.
+      The expert kernels match the reference on an H200, with random weights and without vLLM. At the size of
+      one rank's share they were checked before their prefill path was rewritten. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-
       With a few layers at the published width, vLLM 0.36.0 passes the simulated start for a GB10, as the

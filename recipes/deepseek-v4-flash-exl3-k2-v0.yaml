@@ -8,7 +8,7 @@ model:
   architecture: DeepseekV4ForCausalLM
   heads: 64
   max_context: 1048576
-  byte_budget: [{drafted: 0, gb: 9.4}, {drafted: 5, gb: 16.0}]  # docs/measuring.md adds it up
+  byte_budget: [{drafted: 0, gb: 9.4}, {drafted: 1, gb: 11.2}, {drafted: 5, gb: 14.7}]  # docs/measuring.md
 mods: [exl3]
 needs_ptx: false
 settings:
@@ -25,6 +25,20 @@ settings:
     minimum: 0
     maximum: 5
     description: Tokens drafted in each step; 0 turns the drafter off
+  DENSE_BITS:
+    default: 8
+    choices: [8, 6, 4]
+    description: Bits of the large attention weights. Below 8 it decodes faster, and is lossy (docs/speed.md)
+  DENSE_SCOPE:
+    default: decode
+    choices: [decode, all]
+    description: Which batches use the rounded weights; `all` is slow, and for measuring their cost
+  LEAN_STEP:
+    default: true
+    description: The savings that leave the answers as they are
+  ADAPTIVE_DRAFT:
+    default: true
+    description: Verify fewer drafted tokens while few are accepted
 args:
   kv-cache-dtype: fp8
   block-size: 256
@@ -47,6 +61,10 @@ args:
   prefill-schedule-interval: 4
 essential: [tokenizer-mode, reasoning-parser, tool-call-parser, enable-auto-tool-choice, block-size]
 env:
+  SPARKSERVE_DENSE_BITS: "{{ DENSE_BITS }}"
+  SPARKSERVE_DENSE_SCOPE: "{{ DENSE_SCOPE }}"
+  SPARKSERVE_LEAN_STEP: "{{ LEAN_STEP }}"
+  SPARKSERVE_ADAPTIVE_DRAFT: "{{ ADAPTIVE_DRAFT }}"
   VLLM_SPARSE_INDEXER_MAX_LOGITS_MB: 256
 warmup: [sampling, sparse-mla]
 capabilities: [chat, knowledge, tools, reasoning, json-schema, recall]
@@ -57,7 +75,7 @@ evidence:
       match Transformers'. The real checkpoint has not been loaded.
   - kind: kernels-on-h100
     detail: >-
-      The expert kernels match the reference on an H100, at the real size, with random weights and without
+      The expert kernels match the reference on an H200, at the real size, with random weights and without
       vLLM. For sm_121 they are only compiled.
   - kind: flags-accepted
     detail: >-

@@ -21,7 +21,7 @@ _PACKAGES = {
     "libraries": """
         agent-detector annotated-doc annotated-types anthropic anyio astor blake3 cachetools cbor2
         compressed-tensors depyf dill docstring-parser fastapi httpcore2 httptools httpx2 ijson jiter jmespath
-        jsonschema jsonschema-specifications lark llguidance loguru meteorjson mistral-common
+        jsonschema jsonschema-specifications lark loguru meteorjson mistral-common
         model-hosting-container-standards msgspec openai oss-harmony partial-json-parser
         prometheus-fastapi-instrumentator pybase64 pycountry pydantic pydantic-core pydantic-extra-types
         pydantic-settings python-dotenv python-json-logger python-multipart pyzmq referencing rpds-py
@@ -29,12 +29,13 @@ _PACKAGES = {
         uvicorn watchfiles xgrammar
     """,
 }
-"""By archive: what such a machine lacks. FlashInfer and CuTe DSL, 180 MiB together, are left out."""
+"""By archive: what such a machine lacks. FlashInfer, CuTe DSL and llguidance are left out."""
 _UNUSED = """
     bin **/__pycache__ **/*.pyi *.dist-info/RECORD *.dist-info/sboms
     vllm/vllm-rs vllm/_flashkda_C* vllm/_deepselect_C* vllm/vllm_flash_attn/_vllm_fa3_C*
     vllm/third_party/fmha_sm100 vllm/third_party/tml_fa4 vllm/entrypoints/serve/instrumentator/static/*.js
     tilelang/3rdparty/tvm/src tilelang/3rdparty/composable_kernel tilelang/3rdparty/cutlass/tools
+    tilelang/src/**/*.cc tvm_ffi/3rdparty/libbacktrace
     z3/include z3/lib/libz3.so mistral_common/data/* pycountry/locales
     pycountry/databases/iso3166-2.json supervisor/tests compressed_tensors/transform/utils/*.safetensors
 """
@@ -79,8 +80,8 @@ def _slim(site: Path) -> None:
     for library in site.glob("vllm/**/*.so"):
         subprocess.run(["strip", "--strip-unneeded", library], check=True)
         keep_hopper_kernels(library)
-    for library in site.glob("httptools/**/*.so"):
-        subprocess.run(["strip", "--strip-debug", library], check=True)
+    for library in (*site.glob("httptools/**/*.so"), *site.glob("z3/lib/libz3.so.*")):
+        subprocess.run(["strip", "--strip-unneeded", library], check=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,14 @@ _EDITS = [
     ("vllm/models/deepseek_v4/compressor.py", "current_platform.is_cuda() and self.head_dim == 512", "False"),
     # PyTorch 2.11 lacks this argument. Only models that use torch.compile come here; DeepSeek V4 does not.
     ("vllm/compilation/backends.py", "tuple_return=True,", ""),
+    # Without FlashInfer, vLLM would compile a Triton sampler for over a minute. PyTorch's sort needs nothing.
+    ("vllm/v1/sample/ops/topk_topp_triton.py", "capability is not None and capability.major >= 8", "False"),
+    # These annotations would load llguidance, which is left out.
+    (
+        "vllm/v1/structured_output/backend_guidance.py",
+        "\nimport copy\n",
+        "\nfrom __future__ import annotations\nimport copy\n",
+    ),
 ]
 
 

@@ -15,8 +15,8 @@ from transformers import AutoTokenizer
 
 from sparkserve.recipes.catalogue import catalogue, load_recipe
 from tests.support import big_models, mixed_configs, simulated_spark, tiny_engram, tiny_minimax
-from tests.support.deepseek_configs import native_config, real_config
-from tests.support.deepseek_headers import expected_headers, write_hollow
+from tests.support.deepseek_configs import MIXED, PRUNED, VISION, native_config, real_config
+from tests.support.deepseek_headers import expected_headers, write_hollow, write_hollow_drafter
 from tests.support.quantized_configs import FP4_WITHOUT_METHOD
 from tests.support.tiny_deepseek import save_tokenizer
 
@@ -122,6 +122,23 @@ def _two_bit(mod, folder):
     save_tokenizer(write_hollow(folder, config, expected_headers(mod, config)), 512)
 
 
+def _pruned(folder):
+    """With all its experts, as their number is what vLLM's routers lack."""
+    config = _shallow(real_config(PRUNED))
+    save_tokenizer(write_hollow(folder, config, expected_headers(PRUNED, config)), 512)
+
+
+def _two_bit_vision(folder):
+    """As in the revision whose config.json lacks the tower. vLLM insists on the image tokens' ids."""
+    config = _shallow(real_config(VISION)) | {"n_routed_experts": 16}
+    bare = {key: value for key, value in config.items() if not key.startswith("vision_")}
+    save_tokenizer(write_hollow(folder, bare, expected_headers(VISION, config)), config["vocab_size"])
+
+
+def _hybrids_drafter(folder):
+    write_hollow_drafter(folder, _shallow(real_config("hybrid-iq2")) | {"n_routed_experts": 16})
+
+
 def _minimax(make, folder, **sizes):
     """The widths are the defaults of Transformers' class for this model."""
     from transformers import MiniMaxM3VLTextConfig
@@ -202,6 +219,14 @@ MODELS = {
     ),
     "wrldsuksgo2mars/DeepSeek-V4-Flash-0731-EXL3-K2-calibrated-v0": _EXL3,
     "wrldsuksgo2mars/DeepSeek-V4-Flash-0731-EXL3-K2-calibrated-v1": _EXL3,
+    "0xSero/deepseek-v4-flash-0731-spark": Model(_pruned, "exl3", has_weights=True),
+    "wrldsuksgo2mars/DeepSeek-V4-Flash-0731-EXL3-K2.1-D2.2-calibrated-v3": Model(
+        partial(_two_bit, MIXED), "exl3", has_weights=True
+    ),
+    "wrldsuksgo2mars/DeepSeek-V4-Flash-Vision-Exp-EXL3-K2.2-D2-v1": Model(
+        _two_bit_vision, "exl3", has_weights=True
+    ),
+    "deepseek-ai/DeepSeek-V4-Flash-DSpark": Model(_hybrids_drafter, "deepseek_v4_fp8", has_weights=True),
     "bleysg/DeepSeek-V4-Flash-IQ2XXS-Q2K-FP8-120GB-target": Model(
         partial(_two_bit, "hybrid-iq2"), "deepseek_v4_hybrid_iq2", has_weights=True
     ),

@@ -1,19 +1,21 @@
 """The real engine on this machine's GPU: its environment, and the whole model with random weights."""
 
+import json
 import os
+import shlex
 from contextlib import contextmanager
 from importlib.util import find_spec
 
 import torch
 
-from tests.support.deepseek_configs import RECIPES, real_config
-from tests.support.deepseek_headers import expected_headers, write_hollow
+from sparkserve.recipes.catalogue import catalogue, load_recipe
+from tests.support.deepseek_configs import KINDS, real_config
+from tests.support.deepseek_headers import expected_headers, write_hollow, write_hollow_drafter
 from tests.support.serving import ROOT, native_server
 from tests.support.tiny_deepseek import save_tokenizer
 
 SPARK_BYTES = 127_600_524 << 10
 """A Spark's MemTotal."""
-SHARES = {"exl3": 0.85, "hybrid-iq2": 0.86}
 
 
 def engine_environment():
@@ -40,7 +42,14 @@ def whole_model(mod, folder, *flags, **settings):
     checkpoint.mkdir()
     save_tokenizer(write_hollow(checkpoint, config, expected_headers(mod, config)), config["vocab_size"])
     extra = ["--load-format=dummy", "--worker-cls=tests.support.random_weights.Worker", *flags]
-    settings |= {"MODEL_PATH": checkpoint, "EXTRA_VLLM_ARGS": " ".join(extra)}
-    settings["GPU_MEMORY_UTILIZATION"] = round(SHARES[mod] * SPARK_BYTES / gpu_bytes(), 3)
-    with native_server(RECIPES[mod], folder, engine_environment() | settings) as server:
+    recipe = load_recipe(catalogue()[KINDS[mod]]).recipe
+    if recipe.drafter:
+        (drafter := folder / "drafter").mkdir()
+        speculation = {"method": "dspark", "model": str(write_hollow_drafter(drafter, config))}
+        speculation |= {"num_speculative_tokens": 5, "draft_sample_method": "probabilistic"}
+        extra += ["--speculative-config", json.dumps(speculation)]
+    settings |= {"MODEL_PATH": checkpoint, "EXTRA_VLLM_ARGS": shlex.join(extra)}
+    share = recipe.setting("GPU_MEMORY_UTILIZATION").default
+    settings["GPU_MEMORY_UTILIZATION"] = round(share * SPARK_BYTES / gpu_bytes(), 3)
+    with native_server(KINDS[mod], folder, engine_environment() | settings) as server:
         yield server

@@ -136,6 +136,7 @@ def _give_cache_scales():
 
 def _spare_the_weights():
     """Our loader would read 80 GB of zeros, and our kernels' self-test would fail."""
+    from sparkserve_mods.lean import product
     from sparkserve_mods.moe.selftest import SelfTest
 
     real_clone = torch.Tensor.clone
@@ -145,7 +146,7 @@ def _spare_the_weights():
         return (torch.empty_like if mapped else real_clone)(tensor, **options)
 
     torch.Tensor.clone = clone
-    SelfTest.record = lambda *_: None
+    SelfTest.record = product._check = lambda *_: None
 
 
 def _prefill(core, config, limit):

@@ -6,6 +6,15 @@ from vllm.v1.worker import gpu_worker
 
 from sparkserve_mods.deepseek_v4.quantization import PackedExpertsMethod
 from sparkserve_mods.moe import synthetic
+from sparkserve_mods.moe.exl3 import Exl3Experts, MixedExl3Experts
+from sparkserve_mods.moe.hybrid import HybridExperts
+from sparkserve_mods.moe.mxfp4 import Mxfp4Experts
+
+_MAKERS = {
+    Exl3Experts: synthetic.exl3_experts,
+    HybridExperts: synthetic.hybrid_experts,
+    Mxfp4Experts: synthetic.mxfp4_experts,
+}
 
 
 class Worker(gpu_worker.Worker):
@@ -14,13 +23,19 @@ class Worker(gpu_worker.Worker):
         super().load_model(**options)
 
 
+def _like(experts, random):
+    sizes = (experts.hidden, experts.width, random)
+    if isinstance(experts, MixedExl3Experts):
+        return synthetic.mixed_exl3_experts(experts.rates, *sizes, experts.codebook)
+    return _MAKERS[type(experts)](experts.count, *sizes)
+
+
 def fill(model):
     random, packed = torch.Generator("cuda").manual_seed(0), set()
     for layer in model.modules():
         if isinstance(method := getattr(layer, "quant_method", None), PackedExpertsMethod):
             own, shape = method.parameters(layer), method.experts(layer)
-            make = synthetic.exl3_experts if "w13_suh" in own else synthetic.hybrid_experts
-            experts = make(shape.count, shape.hidden, shape.width, random)
+            experts = _like(shape, random)
             for field, parameter in own.items():
                 parameter.data.copy_(getattr(experts, field))
                 packed.add(id(parameter))

@@ -188,7 +188,7 @@ def _load(argv, drafter, rank):
         patch.multiple(parallel_state, **_groups(rank, config.parallel_config.tensor_parallel_size)),
         patch.multiple(torch.cuda, Stream=MagicMock, Event=MagicMock),
         # So small that the tiny experts are copied in several pieces, as the real ones are.
-        patch("sparkserve_mods.deepseek_v4.quantization._PIECE_BYTES", 1 << 14),
+        patch("sparkserve_mods.moe.method._PIECE_BYTES", 1 << 14),
         patch.object(torch.ops, "_C", MagicMock()),
         patch.object(type(current_platform), "device_type", "cpu"),
         patch.object(logging.getLogger("vllm.sparkserve_mods.deepseek_v4.loading"), "warning") as warning,
@@ -204,7 +204,7 @@ def _load(argv, drafter, rank):
     )
     return Loaded(
         classes=[f"{base.__module__}.{base.__name__}" for base in type(model).__mro__],
-        attention=type(model.model.layers[0].attn).__name__,
+        attention=type(getattr(model, "language_model", model).model.layers[0].attn).__name__,
         parameters=saved.getvalue(),
         warnings=[call.args[0] % call.args[1:] for call in warning.call_args_list],
     )

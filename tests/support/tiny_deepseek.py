@@ -1,6 +1,6 @@
 """Writes a tiny random DeepSeek V4.
 
-python -m tests.support.tiny_deepseek {exl3,hybrid-iq2} FOLDER
+python -m tests.support.tiny_deepseek KIND FOLDER
 """
 
 import argparse
@@ -9,11 +9,16 @@ from pathlib import Path
 from sparkserve_mods.selftest.checkpoint import PROJECTIONS as PROJECTIONS
 from sparkserve_mods.selftest.checkpoint import random_checkpoint
 from sparkserve_mods.selftest.checkpoint import save_tokenizer as save_tokenizer
-from tests.support.deepseek_configs import MODS, tiny_config
+from tests.support.deepseek_configs import KINDS, drafter_config, tiny_config
 
 
 def generate(mod, seed=0):
     return random_checkpoint(tiny_config(mod), seed=seed)
+
+
+def generate_drafter():
+    """The hybrid's, as the part of DeepSeek's own checkpoint that is downloaded."""
+    return random_checkpoint(drafter_config(tiny_config("hybrid-iq2")), seed=1)
 
 
 def dequantized(checkpoint):
@@ -28,7 +33,7 @@ def dequantized(checkpoint):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("mod", choices=MODS)
+    parser.add_argument("mod", choices=KINDS)
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     print(generate(arguments.mod).save(arguments.folder))

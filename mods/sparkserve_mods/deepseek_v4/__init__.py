@@ -1,1 +1,1 @@
-"""What the two 2-bit DeepSeek V4 mods share: the table of tensors, strict loading and the MoE method."""
+"""What the mods for DeepSeek V4 share: the table of tensors, strict loading and the model classes."""

@@ -4,14 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sparkserve.weights.headers import (
-    CheckpointError,
-    TensorInfo,
-    read_header,
-    read_json,
-    shard_paths,
-)
+from sparkserve.weights.headers import CheckpointError, TensorInfo, read_json
 from sparkserve_mods.deepseek_v4.dimensions import ConfigError, read_dimensions
+from sparkserve_mods.deepseek_v4.files import Files, read_files
 from sparkserve_mods.deepseek_v4.layout import (
     DRAFTER_PREFIX,
     Expected,
@@ -19,8 +14,8 @@ from sparkserve_mods.deepseek_v4.layout import (
     drafter_tensors,
     target_tensors,
 )
-
-_MAX_LISTED = 8
+from sparkserve_mods.shards import abridge as abridge
+from sparkserve_mods.shards import read_shards as read_shards
 
 
 class Audit:
@@ -63,18 +58,14 @@ class Audit:
         return None
 
 
-def abridge(lines: list[str]) -> list[str]:
-    """The first few lines, since one cause can affect a hundred thousand tensors."""
-    if len(lines) <= _MAX_LISTED:
-        return lines
-    return [*lines[: _MAX_LISTED - 1], f"{lines[_MAX_LISTED - 1]} (and {len(lines) - _MAX_LISTED:,} more)"]
-
-
 def check_settings(form: Format, settings: Any) -> list[str]:
     """What is wrong with the `quantization_config` of `config.json`."""
     method = settings.get("quant_method") if isinstance(settings, Mapping) else None
     if method != form.quant_method:
         return [f"config.json has quant_method {method!r}, and this mod loads {form.quant_method!r}"]
+    # A checkpoint of rank slices nests the settings of its FP8 layers.
+    if isinstance(dense := settings.get("base_quantization_config"), Mapping):
+        settings = {**dense, **settings}
     return [
         f"config.json has {key} = {settings[key]!r} in quantization_config; only {value!r} is supported"
         for key, value in form.fixed_settings.items()
@@ -82,23 +73,20 @@ def check_settings(form: Format, settings: Any) -> list[str]:
     ]
 
 
-def read_shards(folder: Path) -> tuple[list[dict[str, TensorInfo]], list[str]]:
-    """The header of each sound shard, and what is wrong with each of the others."""
-    try:
-        shards = shard_paths(folder)
-    except CheckpointError as problem:
-        return [], [str(problem)]
-    headers, damaged = [], []
-    for shard in shards:
-        try:
-            headers.append(read_header(shard))
-        except CheckpointError as problem:
-            damaged.append(str(problem))
-    return headers, damaged
-
-
 def holds_drafter(headers: list[dict[str, TensorInfo]]) -> bool:
     return any(name.startswith(DRAFTER_PREFIX) for header in headers for name in header)
+
+
+def audit_files(
+    form: Format, table: Mapping[str, Expected], files: Files, ignored: str | None = None
+) -> list[str]:
+    """What the headers show to be wrong or missing. Names that begin with `ignored` are left aside."""
+    audit = Audit(form, table)
+    for name in (*files.tensors, *files.unsettled):
+        if not (ignored and name.startswith(ignored)):
+            audit.admit(name, files.tensors[name].dtype, files.tensors[name].shape)
+    # The tensors of a damaged shard are not worth listing as missing.
+    return abridge(audit.faults) + abridge(files.damaged or audit.missing())
 
 
 def check_headers(form: Format, folder: Path) -> list[str]:
@@ -106,20 +94,14 @@ def check_headers(form: Format, folder: Path) -> list[str]:
     try:
         config = read_json(folder / "config.json")
         sizes = read_dimensions(config)
+        if problems := check_settings(form, config.get("quantization_config")):
+            return problems
+        files = read_files(folder)
+        form = form.fitted(config, files.tensors)
     except (CheckpointError, ConfigError) as problem:
         return [str(problem)]
-    if problems := check_settings(form, config.get("quantization_config")):
-        return problems
-    headers, damaged = read_shards(folder)
     table = target_tensors(form, sizes)
     # A checkpoint that was stripped of its whole drafter still serves, with speculation off.
-    drafter = sizes.drafter if form.has_drafter and holds_drafter(headers) else None
-    if drafter:
-        table |= drafter_tensors(form, sizes, drafter)
-    audit = Audit(form, table)
-    for header in headers:
-        for name, tensor in header.items():
-            if drafter or not name.startswith(DRAFTER_PREFIX):
-                audit.admit(name, tensor.dtype, tensor.shape)
-    # The tensors of a damaged shard are not worth listing as missing.
-    return abridge(audit.faults) + abridge(damaged or audit.missing())
+    if sizes.drafter and form.has_drafter and holds_drafter([files.tensors]):
+        return audit_files(form, table | drafter_tensors(form, sizes, sizes.drafter), files)
+    return audit_files(form, table, files, ignored=DRAFTER_PREFIX)

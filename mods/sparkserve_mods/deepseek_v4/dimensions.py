@@ -6,6 +6,7 @@ from typing import Any
 
 MAX_EXPERT_SLOTS = 100_000
 """Layers times experts. V4-Flash has 11,776, its drafter included."""
+MAX_VISION_LAYERS = 1000
 
 _RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 # What vLLM builds when `n_mtp_layers` is absent. `num_nextn_predict_layers` says 1 regardless.
@@ -23,6 +24,17 @@ class Drafter:
     """How many of the target's layers feed it."""
     markov_rank: int
     confidence_head: bool
+
+
+@dataclass(frozen=True)
+class Vision:
+    layers: int
+    hidden: int
+    inner: int
+    patch: int
+    """The side of a patch, in pixels."""
+    merge: int
+    """The side of the square of patches that makes one token."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Dimensions:
     compression: tuple[int, ...]
     """Each layer's ratio: 0, 4 or 128."""
     drafter: Drafter | None
+    vision: Vision | None = None
 
 
 def read_dimensions(config: Mapping[str, Any]) -> Dimensions:
@@ -54,10 +67,6 @@ def read_dimensions(config: Mapping[str, Any]) -> Dimensions:
     """
     if config.get("model_type") != "deepseek_v4":
         raise ConfigError(f"config.json has model_type {config.get('model_type')!r}, expected 'deepseek_v4'")
-    if config.get("vision_n_layers"):
-        raise ConfigError(
-            "config.json describes a model with a vision tower; only the text model is supported"
-        )
     layers, experts = _size(config, "num_hidden_layers"), _size(config, "n_routed_experts")
     drafter = _drafter(config)
     if (slots := (layers + (drafter.layers if drafter else 0)) * experts) > MAX_EXPERT_SLOTS:
@@ -82,6 +91,7 @@ def read_dimensions(config: Mapping[str, Any]) -> Dimensions:
         hash_layers=_hash_layers(config),
         compression=_compression(config, layers),
         drafter=drafter,
+        vision=_vision(config),
     )
 
 
@@ -117,6 +127,15 @@ def _compression(config: Mapping[str, Any], layers: int) -> tuple[int, ...]:
         if entry not in known:
             raise ConfigError(f"config.json has {entry!r} in {key}, expected one of {known}")
     return tuple(_RATIOS.get(entry, entry) for entry in entries)
+
+
+def _vision(config: Mapping[str, Any]) -> Vision | None:
+    if not config.get("vision_n_layers"):
+        return None
+    if (layers := _size(config, "vision_n_layers")) > MAX_VISION_LAYERS:
+        raise ConfigError(f"config.json has vision_n_layers = {layers:,}; the limit is {MAX_VISION_LAYERS:,}")
+    keys = ("dim", "inter_dim", "patch_size", "downsample_ratio")
+    return Vision(layers, *(_size(config, f"vision_{key}") for key in keys))
 
 
 def _drafter(config: Mapping[str, Any]) -> Drafter | None:

@@ -4,24 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sparkserve_mods.deepseek_v4.dimensions import Dimensions, Drafter
+from sparkserve.weights.headers import TensorInfo
+from sparkserve_mods.deepseek_v4.dimensions import Dimensions, Drafter, Vision
+from sparkserve_mods.shards import Slot as Slot
 
 DRAFTER_PREFIX = "mtp."
 
 _FP8_BLOCK = 128
+_MXFP4_GROUP = 32
 _FLOAT = ("BF16", "F32", "F16")
-
-
-class Slot(NamedTuple):
-    """Where in the model an expert tensor goes."""
-
-    layer: int
-    field: str
-    """The parameter of the layer's routed experts."""
-    within: tuple[int, ...] = ()
-    """An index into that parameter."""
-    split_axis: int | None = None
-    """The tensor's axis that tensor parallelism divides."""
 
 
 class Expected(NamedTuple):
@@ -31,9 +22,19 @@ class Expected(NamedTuple):
     """As safetensors spells them."""
     slot: Slot | None = None
     """Set for routed experts, which we place. vLLM places all other tensors."""
+    start: int = 0
+    """The first of the expert's channels that a slice holds."""
+    copy_of: str | None = None
+    """Set where every slice repeats a tensor: the name of the first. All must be equal."""
+    rows: tuple[int, ...] | None = None
+    """Set where only these rows are loaded. Without any, the tensor is only checked."""
 
 
 Entries = Iterator[tuple[str, Expected]]
+
+
+def _no_reason(name: str, shape: tuple[int, ...], expected: Expected) -> None:
+    """Not a lambda, because vLLM pickles a format with its configuration."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,48 @@ class Format:
     """From a layer's name prefix and number to the tensors of its routed experts."""
     has_drafter: bool
     wo_a_is_fp8: bool
-    explain: Callable[[str, tuple[int, ...], Expected], str | None] = lambda name, shape, expected: None
+    explain: Callable[[str, tuple[int, ...], Expected], str | None] = _no_reason
     """From a tensor with a wrong shape to the likely reason."""
+    mxfp4_drafter: bool = False
+    """Whether the drafter's experts are as DeepSeek released them, and not like the target's."""
+    fit: Callable[["Format", Mapping[str, Any], Mapping[str, TensorInfo]], "Format"] | None = None
+
+    def fitted(self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> "Format":
+        """The format as one checkpoint's `config.json` and headers vary it. Raises `ConfigError`."""
+        return self.fit(self, config, tensors) if self.fit else self
+
+
+def _mxfp4_experts(prefix: str, layer: int, sizes: Dimensions) -> Entries:
+    widening = (sizes.expert_width, sizes.hidden)
+    for expert in range(sizes.experts):
+        for matrix, (outputs, inputs), stem, within, axis in (
+            ("w1", widening, "w13", (expert, 0), 0),
+            ("w3", widening, "w13", (expert, 1), 0),
+            ("w2", widening[::-1], "w2", (expert,), 1),
+        ):
+            name = f"{prefix}ffn.experts.{expert}.{matrix}"
+            codes, scales = (Slot(layer, f"{stem}_{field}", within, axis) for field in ("codes", "scales"))
+            yield f"{name}.weight", Expected((outputs, inputs // 2), ("I8", "U8"), codes)
+            yield f"{name}.scale", Expected((outputs, inputs // _MXFP4_GROUP), ("F8_E8M0", "U8"), scales)
+
+
+RELEASED = Format(
+    quant_method="deepseek_v4_fp8",
+    fixed_settings={"weight_block_size": [128, 128], "activation_scheme": "dynamic"},
+    expert_tensors=_mxfp4_experts,
+    has_drafter=True,
+    wo_a_is_fp8=True,
+    mxfp4_drafter=True,
+)
+"""DeepSeek's own checkpoints, of which the mods load only the drafter."""
+
+
+def layer_experts(form: Format, sizes: Dimensions, number: int) -> Entries:
+    """The routed experts' tensors of one layer. The drafter's layers are numbered after the target's."""
+    if (own := number - len(sizes.compression)) < 0:
+        return form.expert_tensors(f"model.layers.{number}.", number, sizes)
+    experts = _mxfp4_experts if form.mxfp4_drafter else form.expert_tensors
+    return experts(f"{DRAFTER_PREFIX}{own}.", own, sizes)
 
 
 def target_tensors(form: Format, sizes: Dimensions) -> dict[str, Expected]:
@@ -61,7 +102,9 @@ def target_tensors(form: Format, sizes: Dimensions) -> dict[str, Expected]:
         prefix = f"layers.{layer}."
         table.update(_block(prefix, form, sizes, hash_routed=layer < sizes.hash_layers))
         table.update(_compression(f"{prefix}attn.", ratio, sizes))
-        table.update(form.expert_tensors(f"model.{prefix}", layer, sizes))
+        table.update(layer_experts(form, sizes, layer))
+    if sizes.vision:
+        table.update(_vision(sizes.vision, sizes.hidden))
     return table
 
 
@@ -82,7 +125,7 @@ def drafter_tensors(form: Format, sizes: Dimensions, drafter: Drafter) -> dict[s
     for layer in range(drafter.layers):
         prefix = f"{DRAFTER_PREFIX}{layer}."
         table.update(_block(prefix, form, sizes, hash_routed=False))
-        table.update(form.expert_tensors(prefix, layer, sizes))
+        table.update(layer_experts(form, sizes, len(sizes.compression) + layer))
     return table
 
 
@@ -114,8 +157,11 @@ def _block(prefix: str, form: Format, sizes: Dimensions, *, hash_routed: bool) -
     yield _floats(f"{prefix}ffn.gate.weight", sizes.experts, sizes.hidden)
     if hash_routed:
         yield f"{prefix}ffn.gate.tid2eid", Expected((sizes.vocabulary, sizes.top_k), ("I64", "I32"))
-    else:
+    # With a vision tower, hash layers have this bias too, and do not use it.
+    if sizes.vision or not hash_routed:
         yield _floats(f"{prefix}ffn.gate.bias", sizes.experts)
+    if sizes.vision:
+        yield _floats(f"{prefix}ffn.gate.bias_vl", sizes.experts)
     shared_width = sizes.expert_width * sizes.shared_experts
     yield from _fp8(f"{prefix}ffn.shared_experts.w1", shared_width, sizes.hidden)
     yield from _fp8(f"{prefix}ffn.shared_experts.w3", shared_width, sizes.hidden)
@@ -153,3 +199,25 @@ def _compressor(prefix: str, ratio: int, head_size: int, hidden: int) -> Entries
     yield _floats(f"{prefix}wgate.weight", width, hidden)
     yield _floats(f"{prefix}ape", ratio, width)
     yield _floats(f"{prefix}norm.weight", head_size)
+
+
+def _vision(tower: Vision, hidden: int) -> Entries:
+    yield from _biased("vision.patch_embed.proj", tower.hidden, 3 * tower.patch**2)
+    for layer in range(tower.layers):
+        prefix = f"vision.blocks.{layer}."
+        yield _floats(f"{prefix}norm1.weight", tower.hidden)
+        yield from _biased(f"{prefix}attn.wqkv", 3 * tower.hidden, tower.hidden)
+        yield from _biased(f"{prefix}attn.wo", tower.hidden, tower.hidden)
+        yield _floats(f"{prefix}norm2.weight", tower.hidden)
+        yield _floats(f"{prefix}mlp.w1.weight", 2 * tower.inner, tower.hidden)
+        yield _floats(f"{prefix}mlp.w2.weight", tower.hidden, tower.inner)
+    yield _floats("vision.norm.weight", tower.hidden)
+    yield from _biased("aligner.w1", hidden, tower.hidden * tower.merge**2)
+    yield from _biased("aligner.w2", hidden, hidden)
+    for marker in ("start", "end", "newline", "pad"):
+        yield _floats(f"image_{marker}", hidden)
+
+
+def _biased(name: str, outputs: int, inputs: int) -> Entries:
+    yield _floats(f"{name}.weight", outputs, inputs)
+    yield _floats(f"{name}.bias", outputs)

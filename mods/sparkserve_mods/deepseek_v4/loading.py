@@ -1,31 +1,31 @@
 """Loads a model so that nothing can go missing unnoticed."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from sparkserve_mods.deepseek_v4.audit import Audit, abridge
 from sparkserve_mods.deepseek_v4.layout import Expected
 from sparkserve_mods.deepseek_v4.quantization import LoadError, PackedExpertsConfig, off_the_file
+from sparkserve_mods.moe.tensors import DTYPE_NAMES
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 # vLLM configures only the loggers under its own name.
 logger = init_logger(f"vllm.{__name__}")
 
-_DTYPE_NAMES = {
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.float32: "F32",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.uint8: "U8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-}
+
+def following_the_index(weights: Weights, settled: Mapping[str, Path]) -> Weights:
+    """Take each `settled` tensor from its shard alone. vLLM gives every copy, and not where it came from."""
+    yield from (entry for entry in weights if entry[0] not in settled)
+    for shard in sorted(set(settled.values())):
+        with safe_open(shard, "pt") as file:
+            yield from ((name, file.get_tensor(name)) for name, path in settled.items() if path == shard)
 
 
 def load_strictly(
@@ -43,22 +43,33 @@ def load_strictly(
     """
     form = config.form
     audit = Audit(form, table)
-    experts = _routed_experts(model)
+    experts = _routed_experts(getattr(model, "language_model", model))
+    copies: dict[str, tuple[str, bytes]] = {}
 
     def dense_weights() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
-            dtype = _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+            dtype = DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
             expected = audit.admit(name, dtype, tuple(tensor.shape))
             if audit.faults:
                 raise LoadError.listing(form, audit.faults)
-            if expected is None:
+            if expected is None or expected.rows == ():
                 continue
             if fault := _value_fault(name, tensor, model.config.n_routed_experts, config.is_scale_e8m0):
                 raise LoadError.listing(form, [f"{name} {fault}"])
+            if expected.copy_of:
+                digest = hashlib.sha256(tensor.cpu().contiguous().numpy()).digest()
+                first, known = copies.setdefault(expected.copy_of, (name, digest))
+                if digest != known:
+                    raise LoadError.listing(
+                        form, [f"{name} differs from {first}, of which it should be a copy"]
+                    )
+                if first != name:
+                    continue
             if expected.slot is None:
-                yield name, off_the_file(tensor)
+                yield name, tensor[list(expected.rows)] if expected.rows else off_the_file(tensor)
             elif (layer := experts.get(expected.slot.layer)) is not None:
-                layer.quant_method.place(layer, name, expected.slot, tensor)
+                start = {"start": expected.start} if expected.start else {}
+                layer.quant_method.place(layer, name, expected.slot, tensor, **start)
 
     loaded = stock_loader(dense_weights())
     if missing := audit.missing():

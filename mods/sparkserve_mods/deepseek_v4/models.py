@@ -1,28 +1,36 @@
 """vLLM's DeepSeek V4 and its DSpark drafter, with strict loading. Other checkpoints load as ever."""
 
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
+from unittest.mock import patch
 
+import torch
 from vllm.config import VllmConfig
-from vllm.config.kernel import MEGA_MOE_BACKENDS
 from vllm.models import deepseek_v4 as stock
 
-from sparkserve_mods.deepseek_v4.audit import holds_drafter, read_shards
-from sparkserve_mods.deepseek_v4.dimensions import read_dimensions
-from sparkserve_mods.deepseek_v4.layout import DRAFTER_PREFIX, Format, drafter_tensors, target_tensors
-from sparkserve_mods.deepseek_v4.loading import Weights, load_strictly
+from sparkserve_mods.deepseek_v4.contents import drafter_contents, target_contents
+from sparkserve_mods.deepseek_v4.gates import pad_gates
+from sparkserve_mods.deepseek_v4.layout import DRAFTER_PREFIX
+from sparkserve_mods.deepseek_v4.loading import Weights, following_the_index, load_strictly
+from sparkserve_mods.deepseek_v4.options import unsupported_options
 from sparkserve_mods.deepseek_v4.quantization import LoadError, PackedExpertsConfig
-from sparkserve_mods.moe.tensors import WIDTH_MULTIPLE
+from sparkserve_mods.lean.layers import slim_drafter, slim_target
 
 
 class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        packed = _packed_config(vllm_config)
-        if packed and (
-            problems := _unsupported_options(packed.form, vllm_config) or _unusable_files(vllm_config)
-        ):
-            raise LoadError.listing(packed.form, problems)
+        if packed := _packed_config(vllm_config):
+            if problems := unsupported_options(packed.form, vllm_config):
+                raise LoadError.listing(packed.form, problems)
+            packed.contents = target_contents(packed.form, vllm_config)
+            _check_drafter(packed, vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._packed = packed
+        self.is_wrapped = False
+        """Whether it is the inner part of a model with a vision tower, which then checks the tensors."""
+        if packed:
+            pad_gates(self)
+            slim_target(self, vllm_config)
 
     def is_unused_checkpoint_weight(self, name: str) -> bool:
         """Whether this model leaves the tensor unread.
@@ -32,11 +40,19 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
         return name.startswith(DRAFTER_PREFIX)
 
     def load_weights(self, weights: Weights) -> set[str]:
-        if self._packed is None:
+        if self.is_wrapped:
             return super().load_weights(weights)
-        table = target_tensors(self._packed.form, read_dimensions(self.config.to_dict()))
-        own = (entry for entry in weights if not self.is_unused_checkpoint_weight(entry[0]))
-        return load_strictly(self, self._packed, table, own, super().load_weights)
+        return self.load_into(self, weights, super().load_weights)
+
+    def load_into(
+        self, outermost: torch.nn.Module, weights: Weights, stock_loader: Callable[[Weights], set[str]]
+    ) -> set[str]:
+        """Load the whole checkpoint into this model, or into the one that wraps it."""
+        if self._packed is None or (contents := self._packed.contents) is None:
+            return stock_loader(weights)
+        settled = following_the_index(weights, contents.settled)
+        own = (entry for entry in settled if not self.is_unused_checkpoint_weight(entry[0]))
+        return load_strictly(outermost, self._packed, contents.target_table(), own, stock_loader)
 
 
 class DSparkDeepseekV4ForCausalLM(stock.DSparkDeepseekV4ForCausalLM):
@@ -46,85 +62,46 @@ class DSparkDeepseekV4ForCausalLM(stock.DSparkDeepseekV4ForCausalLM):
     """
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._packed = _packed_config(vllm_config)
+        with ExitStack() as while_building:
+            if packed := _packed_config(vllm_config):
+                contents = packed.contents = drafter_contents(packed.form, vllm_config)
+                # The layers take their number of experts from the target's configuration.
+                count = len(contents.kept) if contents.kept else contents.sizes.experts
+                target = vllm_config.model_config.hf_config
+                while_building.enter_context(patch.object(target, "n_routed_experts", count))
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._packed = packed
+        if packed:
+            pad_gates(self)
+            if contents.part:
+                # vLLM would otherwise insist on, or download, every shard that the index names.
+                self.draft_model_config.model = str(contents.part)
+                self.allow_patterns_overrides = ["*.safetensors"]
+            slim_drafter(self)
 
     def is_unused_checkpoint_weight(self, name: str) -> bool:
         """Whether this model leaves the tensor unread. Saves a second pass over the target's shards."""
         return not name.startswith(DRAFTER_PREFIX)
 
     def load_weights(self, weights: Weights) -> set[str]:
-        if self._packed is None:
+        if self._packed is None or (contents := self._packed.contents) is None:
             return super().load_weights(weights)
-        sizes = read_dimensions(self.config.to_dict())
-        if sizes.drafter is None:
-            raise LoadError.listing(self._packed.form, ["config.json describes no DSpark drafter"])
-        table = drafter_tensors(self._packed.form, sizes, sizes.drafter)
-        own = (entry for entry in weights if not self.is_unused_checkpoint_weight(entry[0]))
+        settled = following_the_index(weights, contents.settled)
+        own = (entry for entry in settled if not self.is_unused_checkpoint_weight(entry[0]))
         # After loading, vLLM points these two at the target's.
         borrowed = ("model.embed_tokens.weight", "lm_head.weight")
-        return load_strictly(self, self._packed, table, own, super().load_weights, borrowed)
-
-
-def _unsupported_options(form: Format, config: VllmConfig) -> list[str]:
-    """Options that would bypass the packed experts, or fail only after the weights have been read."""
-    parallel, model = config.parallel_config, config.model_config
-    sizes = read_dimensions(model.hf_config.to_dict())
-    ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
-    ranks *= parallel.prefill_context_parallel_size
-    problems = [
-        f"{option} is not supported; remove it"
-        for option, chosen in (
-            ("--enable-expert-parallel", parallel.enable_expert_parallel),
-            # Two batches at once would share the kernels' scratch memory.
-            ("--enable-dbo" if parallel.enable_dbo else "--ubatch-size", parallel.use_ubatching),
-            ("--enable-lora", config.lora_config is not None),
-            ("--cpu-offload-gb", config.offload_config.uva.cpu_offload_gb > 0),
-            ("--offload-group-size", config.offload_config.prefetch.offload_group_size > 0),
-            (
-                f"--moe-backend {config.kernel_config.moe_backend}",
-                config.kernel_config.moe_backend in MEGA_MOE_BACKENDS,
-            ),
+        return load_strictly(
+            self, self._packed, contents.drafter_table(), own, super().load_weights, borrowed
         )
-        if chosen
-    ]
-    if sizes.expert_width % (ranks * WIDTH_MULTIPLE):
-        problems.append(
-            f"experts {sizes.expert_width} wide do not split over {ranks} ranks "
-            f"in blocks of {WIDTH_MULTIPLE}; change --tensor-parallel-size"
-        )
-    if getattr(model.hf_config, "topk_method", None) != "noaux_tc":
-        problems.append(
-            "config.json lacks topk_method, so vLLM would route without the gates' biases; "
-            """add --hf-overrides '{"topk_method": "noaux_tc"}'"""
-        )
-    if method := _own_drafter(config):
-        if not (form.has_drafter and sizes.drafter):
-            problems.append("it has no usable drafter; remove --speculative-config")
-        elif method != "dspark":
-            problems.append('its drafter is DSpark; use "method": "dspark" in --speculative-config')
-    return problems
 
 
-def _unusable_files(config: VllmConfig) -> list[str]:
-    """Check the checkpoint's files before the load.
-
-    safetensors would not name a damaged shard, and the drafter would be missed only after the target.
-    """
-    folder = Path(config.model_config.model)
-    if not folder.is_dir():  # Offline, it always is.
-        return []
-    headers, damaged = read_shards(folder)
-    if not damaged and _own_drafter(config) and not holds_drafter(headers):
-        return [f"it has no {DRAFTER_PREFIX}* tensors, so no drafter; set DSPARK_TOKENS=0"]
-    return damaged
-
-
-def _own_drafter(config: VllmConfig) -> str | None:
-    """The speculative method, if it drafts with weights from the target's checkpoint."""
+def _check_drafter(packed: PackedExpertsConfig, config: VllmConfig) -> None:
+    """Refuse a drafter that cannot load now, and not after the target's minutes of loading."""
     speculation = config.speculative_config
-    own = speculation and speculation.model == config.model_config.model
-    return speculation.method if own and speculation.method in ("dspark", "mtp") else None
+    if speculation and speculation.draft_model_config and speculation.use_dspark():
+        drafter = speculation.draft_model_config.hf_config
+        if drafter.architectures == ["DSparkDraftModel"]:
+            drafter_contents(packed.from_config(getattr(drafter, "quantization_config", {})).form, config)
 
 
 def _packed_config(config: VllmConfig) -> PackedExpertsConfig | None:

@@ -18,8 +18,10 @@ from vllm.model_executor.warmup.jit_warmup_triton_helper import VllmTritonJitKer
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 
 from sparkserve_mods.deepseek_v4.quantization import PackedExpertsMethod
+from sparkserve_mods.lean.methods import BackToFp8, PackedCopy
+from sparkserve_mods.lean.program import DenseProgram
 from sparkserve_mods.moe.compiler import cached_cubin
-from sparkserve_mods.moe.program import Program
+from sparkserve_mods.moe.program import CudaProgram, Program
 from sparkserve_mods.precompile.skeleton import Skeleton
 
 Job = Callable[[], object]
@@ -32,10 +34,11 @@ def list_jobs(skeleton: Skeleton, device: torch.device) -> list[Job]:
     announced = _announced_kernels(skeleton)
     quick = [partial(kernel.compile, key) for kernel, key in announced if _is_triton(kernel)]
     slow = [partial(kernel.compile, key) for kernel, key in announced if not _is_triton(kernel)]
+    own = _own_kernels(skeleton, device)
     products = list(_fp8_products(skeleton, device))
     # Neighbouring row counts share kernels, which processes side by side would each compile.
     random.Random(0).shuffle(products)
-    return [*slow, *_expert_kernels(skeleton, device), *products, *quick]
+    return [*slow, *own, *products, *quick]
 
 
 def _is_triton(kernel: VllmJitKernel) -> bool:
@@ -58,14 +61,17 @@ def _announced_kernels(skeleton: Skeleton) -> list[tuple[VllmJitKernel, object]]
     return [(kernel, key) for kernel, key in found if not isinstance(kernel, VllmCuTeDSLJitKernel)]
 
 
-def _expert_kernels(skeleton: Skeleton, device: torch.device) -> list[Job]:
+def _own_kernels(skeleton: Skeleton, device: torch.device) -> list[Job]:
     programs = {
         Program.of(method.experts(layer), layer.top_k): None
         for layer in skeleton.modules
         if isinstance(method := getattr(layer, "quant_method", None), PackedExpertsMethod)
     }
+    methods = [getattr(layer, "quant_method", None) for layer in skeleton.modules]
+    dense = {DenseProgram(method.bits): None for method in methods if isinstance(method, PackedCopy)}
     architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    return [partial(cached_cubin, program, architecture) for program in programs]
+    every: list[CudaProgram] = [*programs, *dense]
+    return [partial(cached_cubin, program, architecture) for program in every]
 
 
 def _fp8_products(skeleton: Skeleton, device: torch.device) -> Iterator[Job]:
@@ -75,10 +81,14 @@ def _fp8_products(skeleton: Skeleton, device: torch.device) -> Iterator[Job]:
     """
     if not is_deep_gemm_supported():
         return
+    linear = [layer for layer in skeleton.modules if isinstance(layer, LinearBase)]
+    for layer in linear:
+        if isinstance(layer.quant_method, PackedCopy):
+            layer.quant_method = layer.quant_method.stock
     layers = {
         (layer.weight.shape, getattr(layer, "is_bmm", False)): layer
-        for layer in skeleton.modules
-        if isinstance(layer, LinearBase) and layer.weight.dtype == torch.float8_e4m3fn
+        for layer in linear
+        if layer.weight.dtype == torch.float8_e4m3fn or isinstance(layer.quant_method, BackToFp8)
     }
     for layer in layers.values():
         for parameter in layer.to_empty(device=device).parameters():

@@ -11,6 +11,7 @@ from vllm.distributed import get_tp_group
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.utils import get_draft_quant_config
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.plugins import load_general_plugins
 from vllm.usage.usage_lib import UsageContext
@@ -49,10 +50,12 @@ def build_skeleton(config: VllmConfig, device: torch.device, rendezvous: Path) -
     get_tp_group().world_size = config.parallel_config.tensor_parallel_size
     init_workspace_manager(device)
 
-    models = [config.model_config]
+    models = [(config, config.model_config)]
     if config.speculative_config and config.speculative_config.method == "dspark":
-        models.append(config.speculative_config.draft_model_config)
+        drafting = copy(config)
+        drafting.quant_config = get_draft_quant_config(config)
+        models.append((drafting, config.speculative_config.draft_model_config))
     registry = JitWarmupRegistry(config)
     with registry.activate(), set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-        built = [initialize_model(config, model_config=model) for model in models]
+        built = [initialize_model(engine, model_config=model) for engine, model in models]
     return Skeleton(config, [module for model in built for module in model.modules()], registry)

@@ -4,25 +4,32 @@ The names are spelt out here rather than taken from the loader's table, so that 
 """
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sparkserve_mods.moe import synthetic
 from sparkserve_mods.moe.reference import Experts
-from sparkserve_mods.selftest.configs import Config, has_drafter
+from sparkserve_mods.selftest.configs import K3_SHARES, KEPT_EXPERTS, SLICING, Config, has_drafter
+from sparkserve_mods.selftest.experts import DISTINCT_EXPERTS as DISTINCT_EXPERTS
+from sparkserve_mods.selftest.experts import PROJECTIONS as PROJECTIONS
+from sparkserve_mods.selftest.experts import random_experts, stored_tensors
+from sparkserve_mods.selftest.pruning import pruning_plan
+from sparkserve_mods.selftest.shard import write_shard
+from sparkserve_mods.selftest.tokenizer import MARKERS as MARKERS
+from sparkserve_mods.selftest.tokenizer import SPECIAL_TOKENS as SPECIAL_TOKENS
+from sparkserve_mods.selftest.tokenizer import common_tokens
+from sparkserve_mods.selftest.tokenizer import save_tokenizer as save_tokenizer
 
-DISTINCT_EXPERTS = 37
-"""A layer repeats this many experts, which spares the oracle most of its decoding. It is a prime, so that
-no stride or block size can mistake an expert for its twin."""
 DRAFTER_LAYERS = 3
 _FEWEST_SHARDS, _SHARD_BYTES = 3, 2 << 30
-SPECIAL_TOKENS = ["<\uff5cbegin\u2581of\u2581sentence\uff5c>", "<\uff5cend\u2581of\u2581sentence\uff5c>"]
-MARKERS = ["<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>", "<think>", "</think>", "\uff5cDSML\uff5c"]
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_STEADY, _RARE = 16.0, -4.0
+"""Channel 0 of every embedding, and the head's weight on it for a token that is not common."""
+DRAFT_HEAD = "mtp.head.weight"
+"""In no file: the head as the drafter reads it, where that differs."""
 
 
 @dataclass
@@ -31,6 +38,15 @@ class Checkpoint:
     tensors: dict[str, torch.Tensor]
     experts: dict[str, Experts]
     """Each layer's distinct experts, by the prefix of its dense tensors: `layers.0.` or `mtp.0.`."""
+    replaced: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What the engine makes of some dense tensors as it loads them."""
+    stale: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Other values of some tensors, which the first and last shards hold against the index's word."""
+    elsewhere: tuple[str, ...] = ()
+    """Tensors that the index gives to a shard which is not written."""
+    kept: list[int] | None = None
+    """The drafter's experts, if the `plan` keeps only some."""
+    plan: dict[str, Any] | None = None
 
     @property
     def size(self) -> int:
@@ -40,38 +56,53 @@ class Checkpoint:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config, indent=2))
         names = sorted(self.tensors)
-        weight_map: dict[str, str] = {}
+        weight_map = dict.fromkeys(self.elsewhere, "not-downloaded.safetensors")
         shards = max(_FEWEST_SHARDS, self.size // _SHARD_BYTES)
         for shard in range(shards):
             file = f"model-{shard + 1:05}-of-{shards:05}.safetensors"
             share = names[shard * len(names) // shards : (shard + 1) * len(names) // shards]
-            save_file({name: _own_copy(self.tensors[name]) for name in share}, folder / file)
+            stale = self.stale if shard in (0, shards - 1) else {}
+            write_shard(stale | {name: self.tensors[name] for name in share}, folder / file)
             weight_map |= dict.fromkeys(share, file)
         index = {"metadata": {}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        if self.plan:
+            (folder / f"REAP_K{self.config['n_routed_experts']}_PLAN.json").write_text(json.dumps(self.plan))
         save_tokenizer(folder, self.config["vocab_size"])
         return folder
 
-    def dense(self) -> dict[str, torch.Tensor]:
-        """Every tensor but the routed experts, with FP8 scales applied and floats in float32."""
-        plain = {}
-        for name, tensor in self.tensors.items():
-            if ".experts." in name or name.endswith(".scale"):
-                continue
-            plain[name] = tensor.float() if tensor.is_floating_point() else tensor
-            if tensor.dtype == torch.float8_e4m3fn:
-                plain[name] *= _spread(self.tensors[name.removesuffix("weight") + "scale"].float())
-        return plain
+    def dense_names(self) -> list[str]:
+        return [name for name in self.tensors if ".experts." not in name and not name.endswith(".scale")]
+
+    def plain(self, name: str) -> torch.Tensor:
+        """One dense tensor, with its FP8 scales applied and floats in float32."""
+        if name in self.replaced:
+            return self.replaced[name]
+        tensor = self.tensors[name]
+        if tensor.dtype == torch.float8_e4m3fn:
+            return tensor.float() * _spread(self.tensors[name.removesuffix("weight") + "scale"].float())
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    def dense(self, wanted: Callable[[str], object] = bool) -> dict[str, torch.Tensor]:
+        """Every tensor but the routed experts, or those that are `wanted`, as `plain` gives it."""
+        return {name: self.plain(name) for name in (*self.dense_names(), *self.replaced) if wanted(name)}
+
+    def with_drafter(self, drafter: "Checkpoint") -> "Checkpoint":
+        """This target and a drafter from another repository, as the one model that the engine serves."""
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("mtp.")}
+        experts, config = self.experts | drafter.experts, drafter.config | self.config
+        return replace(self, config=config, tensors=tensors | drafter.tensors, experts=experts)
 
 
-def random_checkpoint(config: Config, device: str = "cpu", seed: int = 0) -> Checkpoint:
-    """The same tensors for the same arguments."""
+def random_checkpoint(
+    config: Config, device: str = "cpu", seed: int = 0, *, to_save: bool = True
+) -> Checkpoint:
+    """The same tensors for the same arguments. Of DeepSeek's own format, only the drafter.
+
+    Unless it is `to_save`, the routed experts are only in `experts`, which is all that the oracle needs.
+    """
     with torch.device(device):
-        return _Builder(config, torch.Generator(device).manual_seed(seed)).build()
-
-
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return _Builder(config, torch.Generator(device).manual_seed(seed), to_save).build()
 
 
 def _spread(scales: torch.Tensor) -> torch.Tensor:
@@ -79,13 +110,35 @@ def _spread(scales: torch.Tensor) -> torch.Tensor:
 
 
 class _Builder:
-    def __init__(self, config: Config, random: torch.Generator) -> None:
-        self.config, self.random, self.hidden = config, random, config["hidden_size"]
-        self.exl3 = config["quantization_config"]["quant_method"] == "exl3"
+    def __init__(self, config: Config, random: torch.Generator, to_save: bool) -> None:
+        self.config, self.random, self.hidden, self.to_save = config, random, config["hidden_size"], to_save
+        self.method = config["quantization_config"]["quant_method"]
+        self.hybrid = self.method not in ("exl3", "fp8")
+        self.common = common_tokens(config["vocab_size"])
         self.tensors: dict[str, torch.Tensor] = {}
         self.experts: dict[str, Experts] = {}
 
     def build(self) -> Checkpoint:
+        config, made = self.config, Checkpoint(self.config, self.tensors, self.experts)
+        if self.method == "fp8":
+            made.elsewhere = ("embed.weight", "head.weight")
+        else:
+            self.target()
+        if has_drafter(config):
+            self.drafter()
+        else:
+            self.block("mtp.0.", hashed=False)  # The hybrid's leftover, without its experts.
+        if len(self.common) < config["vocab_size"]:
+            self.favour_common_tokens()
+        if KEPT_EXPERTS in config:
+            made.kept, made.plan = pruning_plan(config["n_routed_experts"], config[KEPT_EXPERTS])
+        if K3_SHARES in config["quantization_config"] and self.to_save:
+            trellis = "model.layers.1.mlp.experts.0.down_proj.trellis"
+            made.stale = {name: -self.tensors[name] for name in ("norm.weight", "mtp.0.main_norm.weight")}
+            made.stale[trellis] = self.tensors[trellis][..., :16]
+        return made
+
+    def target(self) -> None:
         config, hidden, vocabulary = self.config, self.hidden, self.config["vocab_size"]
         self.normal("embed.weight", vocabulary, hidden, dtype=torch.bfloat16)
         self.matrix("head.weight", vocabulary, hidden, gain=2)
@@ -94,12 +147,20 @@ class _Builder:
             prefix = f"layers.{layer}."
             self.block(prefix, hashed=layer < config["num_hash_layers"])
             self.compression(f"{prefix}attn.", config["compress_ratios"][layer])
-            self.routed_experts(prefix, f"model.{prefix}mlp.experts.")
-        if has_drafter(config):
-            self.drafter()
-        else:
-            self.block("mtp.0.", hashed=False)  # The hybrid's leftover, without its experts.
-        return Checkpoint(config, self.tensors, self.experts)
+            self.routed_experts(prefix)
+        if "vision_n_layers" in config:
+            self.vision()
+
+    def favour_common_tokens(self) -> None:
+        """One channel stays large through all the layers, and the head counts it against the other tokens."""
+        for name, tensor in self.tensors.items():
+            if name in ("embed.weight", "aligner.w2.bias") or name.startswith("image_"):
+                tensor[..., 0] = _STEADY
+            elif name in ("norm.weight", "mtp.2.norm.weight"):
+                tensor[0] = 1
+            elif name == "head.weight":
+                tensor[:, 0] = _RARE
+                tensor[self.common, 0] = 0
 
     def normal(
         self,
@@ -126,7 +187,7 @@ class _Builder:
         headroom = torch.randint(3, (outputs // 128, inputs // 128), generator=self.random)
         scales = ((weight.abs().max() / 448).log2().ceil() + headroom).exp2()
         self.tensors[f"{name}.weight"] = (weight / _spread(scales)).to(torch.float8_e4m3fn)
-        self.tensors[f"{name}.scale"] = scales.to(torch.float8_e8m0fnu) if self.exl3 else scales
+        self.tensors[f"{name}.scale"] = scales if self.hybrid else scales.to(torch.float8_e8m0fnu)
 
     def mixer(self, name: str, mixes: int, scales: int) -> None:
         self.matrix(f"{name}_fn", mixes, self.config["hc_mult"] * self.hidden, dtype=torch.float32)
@@ -149,9 +210,11 @@ class _Builder:
             ids, _ = synthetic.routing(
                 config["vocab_size"], count, config["num_experts_per_tok"], self.random
             )
+            if SLICING in config:  # Pruning may have given a token the same expert twice.
+                ids[::2, -1] = ids[::2, 0]
             self.tensors[f"{prefix}ffn.gate.tid2eid"] = ids.long()
-        else:
-            self.normal(f"{prefix}ffn.gate.bias", count, deviation=0.5)
+        for bias in ("bias", "bias_vl") if "vision_n_layers" in config else () if hashed else ("bias",):
+            self.normal(f"{prefix}ffn.gate.{bias}", count, deviation=0.5)
         self.fp8(f"{prefix}ffn.shared_experts.w1", width, hidden)
         self.fp8(f"{prefix}ffn.shared_experts.w3", width, hidden)
         self.fp8(f"{prefix}ffn.shared_experts.w2", hidden, width)
@@ -166,10 +229,10 @@ class _Builder:
         self.fp8(f"{prefix}wq_a", rank, hidden)
         self.fp8(f"{prefix}wq_b", heads * size, rank)
         self.fp8(f"{prefix}wkv", size, hidden)
-        if self.exl3:
-            self.fp8(f"{prefix}wo_a", groups * output_rank, heads * size // groups)
-        else:
-            self.matrix(f"{prefix}wo_a.weight", groups * output_rank, heads * size // groups)
+        self.fp8(f"{prefix}wo_a", groups * output_rank, heads * size // groups)
+        if self.hybrid:  # The hybrid's converter expanded it.
+            values, scales = (self.tensors.pop(f"{prefix}wo_a.{leaf}") for leaf in ("weight", "scale"))
+            self.tensors[f"{prefix}wo_a.weight"] = (values.float() * _spread(scales)).bfloat16()
         self.fp8(f"{prefix}wo_b", hidden, groups * output_rank, gain=2)
 
     def compression(self, prefix: str, ratio: int) -> None:
@@ -189,29 +252,16 @@ class _Builder:
         self.normal(f"{prefix}ape", ratio, width)
         self.norm(f"{prefix}norm", size)
 
-    def routed_experts(self, key: str, prefix: str) -> None:
-        make = synthetic.exl3_experts if self.exl3 else synthetic.hybrid_experts
-        count, width = self.config["n_routed_experts"], self.config["moe_intermediate_size"]
-        experts = self.experts[key] = make(min(count, DISTINCT_EXPERTS), self.hidden, width, self.random)
-        twins = [expert % experts.count for expert in range(count)]
-        if not self.exl3:
-            self.tensors |= {prefix + field: tensor[twins] for field, tensor in vars(experts).items()}
-            return
-        for expert, twin in enumerate(twins):
-            for leaf in ("trellis", "suh", "svh"):
-                parts = (*getattr(experts, f"w13_{leaf}")[twin], getattr(experts, f"w2_{leaf}")[twin])
-                for projection, part in zip(PROJECTIONS, parts, strict=True):
-                    self.tensors[f"{prefix}{expert}.{projection}.{leaf}"] = part
-            for projection in PROJECTIONS:
-                self.tensors[f"{prefix}{expert}.{projection}.mcg"] = torch.tensor(
-                    -877912083, dtype=torch.int32
-                )
+    def routed_experts(self, prefix: str) -> None:
+        self.experts[prefix] = random_experts(self.config, prefix.startswith("mtp."), self.random)
+        if self.to_save:
+            self.tensors.update(stored_tensors(self.config, prefix, self.experts[prefix]))
 
     def drafter(self) -> None:
         config, hidden, rank = self.config, self.hidden, self.config["dspark_markov_rank"]
         for layer in range(DRAFTER_LAYERS):
             self.block(f"mtp.{layer}.", hashed=False)
-            self.routed_experts(f"mtp.{layer}.", f"mtp.{layer}.mlp.experts.")
+            self.routed_experts(f"mtp.{layer}.")
         self.fp8("mtp.0.main_proj", hidden, hidden * len(config["dspark_target_layer_ids"]))
         self.norm("mtp.0.main_norm", hidden)
         self.output("mtp.2.")
@@ -219,17 +269,24 @@ class _Builder:
         self.matrix("mtp.2.markov_head.markov_w2.weight", config["vocab_size"], rank)
         self.matrix("mtp.2.confidence_head.proj.weight", 1, hidden + rank)
 
+    def vision(self) -> None:
+        config, hidden = self.config, self.hidden
+        width, inner = config["vision_dim"], config["vision_inter_dim"]
+        self.biased("vision.patch_embed.proj", width, 3 * config["vision_patch_size"] ** 2, gain=4)
+        for layer in range(config["vision_n_layers"]):
+            prefix = f"vision.blocks.{layer}."
+            self.norm(f"{prefix}norm1", width)
+            self.biased(f"{prefix}attn.wqkv", 3 * width, width, gain=1.5)
+            self.biased(f"{prefix}attn.wo", width, width, gain=0.5)
+            self.norm(f"{prefix}norm2", width)
+            self.matrix(f"{prefix}mlp.w1.weight", 2 * inner, width)
+            self.matrix(f"{prefix}mlp.w2.weight", width, inner)
+        self.norm("vision.norm", width)
+        self.biased("aligner.w1", hidden, width * config["vision_downsample_ratio"] ** 2)
+        self.biased("aligner.w2", hidden, hidden, gain=2)
+        for marker in ("start", "end", "newline", "pad"):
+            self.normal(f"image_{marker}", hidden, dtype=torch.bfloat16)
 
-def save_tokenizer(folder: Path, size: int) -> None:
-    """One token for each byte, DeepSeek's markers, and filler up to `size`."""
-    words = [*SPECIAL_TOKENS, *MARKERS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    words += [f"w{number}" for number in range(len(words), size)]
-    tokenizer = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.add_tokens(MARKERS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    start, end = SPECIAL_TOKENS
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": start, "eos_token": end}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    def biased(self, name: str, outputs: int, inputs: int, gain: float = 1.0) -> None:
+        self.matrix(f"{name}.weight", outputs, inputs, gain)
+        self.normal(f"{name}.bias", outputs, deviation=0.1, dtype=torch.bfloat16)

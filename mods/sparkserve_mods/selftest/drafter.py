@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import DeepseekV4ForCausalLM
 
-from sparkserve_mods.selftest.checkpoint import DRAFTER_LAYERS, Checkpoint
+from sparkserve_mods.selftest.checkpoint import DRAFT_HEAD, DRAFTER_LAYERS, Checkpoint
 from sparkserve_mods.selftest.oracle import load_model
 
 _LAST = f"mtp.{DRAFTER_LAYERS - 1}."
@@ -25,23 +25,27 @@ class Draft:
     """Of the last token before the draft."""
     tokens: list[int]
     logits: torch.Tensor
-    """`[tokens, vocabulary]`, before the temperature."""
+    """`[tokens, vocabulary]`, before the temperature. Minus infinity for a token that is no candidate."""
 
 
 class DrafterOracle:
     def __init__(self, checkpoint: Checkpoint, target: DeepseekV4ForCausalLM) -> None:
-        self._config, self._target, dense = checkpoint.config, target, checkpoint.dense()
-        tensors = {name: dense[name] for name in ("embed.weight", "head.weight")}
+        self._config, self._target, kept = checkpoint.config, target, checkpoint.kept
+        dense = checkpoint.dense(lambda name: name.startswith("mtp.") and not name.endswith(".bias_vl"))
+        head = dense.get(DRAFT_HEAD, target.lm_head.weight.data)
+        tensors = {"embed.weight": target.model.embed_tokens.weight.data, "head.weight": head}
         for name, tensor in dense.items():
             if name.startswith((f"{_LAST}norm", f"{_LAST}hc_head")):
                 tensors[name.removeprefix(_LAST)] = tensor
             elif re.match(r"mtp\.\d+\.(attn|ffn|hc_)", name):
-                tensors["layers" + name.removeprefix("mtp")] = tensor
+                tensors["layers" + name.removeprefix("mtp")] = (
+                    tensor[kept] if kept and ".gate." in name else tensor
+                )
         layers = range(DRAFTER_LAYERS)
         shape = {"num_hidden_layers": len(layers), "num_hash_layers": 0, "compress_ratios": [0] * len(layers)}
-        self.model = load_model(
-            self._config | shape, tensors, [checkpoint.experts[f"mtp.{n}."] for n in layers]
-        )
+        shape["n_routed_experts"] = len(kept) if kept else self._config["n_routed_experts"]
+        experts = [checkpoint.experts[f"mtp.{n}."] for n in layers]
+        self.model = load_model(self._config | shape, tensors, experts, kept)
         self._combine, self._norm = dense["mtp.0.main_proj.weight"], dense["mtp.0.main_norm.weight"]
         self._markov = [dense[f"{_LAST}markov_head.markov_w{n}.weight"] for n in (1, 2)]
 

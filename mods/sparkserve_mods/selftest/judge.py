@@ -11,6 +11,8 @@ from sparkserve.protocol.selftest import Check
 from sparkserve_mods.selftest.checkpoint import Checkpoint
 from sparkserve_mods.selftest.drafter import Draft, DrafterOracle
 from sparkserve_mods.selftest.oracle import fp8_rounding, load_target, logprobs, planted_mistake
+from sparkserve_mods.selftest.tokenizer import common_tokens
+from sparkserve_mods.selftest.vision import seeing
 from sparkserve_mods.selftest.workloads import RECORDED_REQUEST, Workload
 
 TOLERANCE_FACTOR = 2.0
@@ -33,7 +35,12 @@ def _judge_answers(checkpoint: Checkpoint, target: torch.nn.Module, workload: Wo
     served = torch.cat([torch.tensor(answer.logprobs) for answer in workload.answers])
     compute = partial(_expected, target, workload)
     rounding, mistake = partial(fp8_rounding, target, checkpoint), partial(planted_mistake, target)
-    check = _compare(workload.name, served, compute, rounding, mistake)
+    with ExitStack() as hooks:
+        if workload.images:
+            shown = partial(seeing, target, checkpoint, workload.answers[0].tokens)
+            hooks.enter_context(shown(workload.images))
+            mistake = partial(shown, [image.flip(1) for image in workload.images])
+        check = _compare(workload.name, served, compute, rounding, mistake)
     return check.model_copy(update={"counted": workload.counted})
 
 
@@ -51,16 +58,21 @@ def _judge_drafts(
     inside = [
         draft for draft in drafts if checkpoint.config["sliding_window"] <= draft.position < len(tokens)
     ]
-    served = torch.stack([draft.logits for draft in inside]).float().log_softmax(-1)
+    logits = torch.stack([draft.logits for draft in inside]).float()
+    # The drafter may score only its best candidates. Both sides are then judged on those.
+    scored = min(int(logits.isfinite().sum(-1).min()), len(common_tokens(checkpoint.config["vocab_size"])))
+    served, candidates = logits.topk(scored)
+
+    def compute() -> torch.Tensor:
+        return oracle.logprobs(tokens, inside).gather(-1, candidates).log_softmax(-1)
 
     def rounding() -> ExitStack:
         both = fp8_rounding(target, checkpoint)
         both.enter_context(fp8_rounding(oracle.model, checkpoint))
         return both
 
-    compute = partial(oracle.logprobs, tokens, inside)
     mistake = partial(planted_mistake, oracle.model, 0)
-    return _compare("the drafter's logits", served, compute, rounding, mistake)
+    return _compare("the drafter's logits", served.log_softmax(-1), compute, rounding, mistake)
 
 
 def _compare(

@@ -16,12 +16,17 @@ from sparkserve_mods.selftest.configs import Config
 
 _FP8_MAX = 448
 _INPUT_GROUP, _CACHE_GROUP = 128, 64
+_ROWS_AT_ONCE = 512
+_OF_THE_TEXT_MODEL = re.compile(r"(?!mtp\.|vision\.|aligner\.|image_|.*\.bias_vl$)")
+_whole_attention = modeling_deepseek_v4.eager_attention_forward
 
 
 class _PackedExperts(torch.nn.Module):
     """256 real experts in float32 would take 26 GB a layer, so each is dequantized when it is used."""
 
     packed: reference.Experts
+    twins: torch.Tensor
+    """For each of the layer's experts, its number among the distinct ones."""
 
     def __init__(self, config: DeepseekV4Config) -> None:
         super().__init__()
@@ -29,28 +34,43 @@ class _PackedExperts(torch.nn.Module):
         self.gate_up_proj, self.down_proj = torch.empty(1), torch.empty(1)  # Transformers initialises these
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return reference.forward(self.packed, x, ids % self.packed.count, weights, self.limit)
+        return reference.forward(self.packed, x, self.twins[ids % len(self.twins)], weights, self.limit)
 
 
 def load_model(
-    config: Config, tensors: Mapping[str, torch.Tensor], experts: Sequence[reference.Experts]
+    config: Config,
+    tensors: Mapping[str, torch.Tensor],
+    experts: Sequence[reference.Experts],
+    kept: Sequence[int] | None = None,
 ) -> DeepseekV4ForCausalLM:
-    """Transformers maps DeepSeek's names itself, so no table of ours stands between the two models."""
+    """Transformers maps DeepSeek's names itself, so no table of ours stands between the two models.
+
+    `kept` are the stored experts that the layers have, if not all.
+    """
     quantized = ("quantization_config", "expert_dtype", "torch_dtype")
     plain = DeepseekV4Config.from_dict({key: config[key] for key in config if key not in quantized})
+    # Transformers loads through the CPU's memory, which the two largest tensors are spared.
+    large = ("embed.weight", "head.weight")
+    state = {**tensors, **{name: torch.zeros(1).expand(tensors[name].shape) for name in large}}
     with patch.object(modeling_deepseek_v4, "DeepseekV4Experts", _PackedExperts):
         model, report = DeepseekV4ForCausalLM.from_pretrained(
-            None, config=plain, state_dict=dict(tensors), dtype=torch.float32, output_loading_info=True
+            None, config=plain, state_dict=state, dtype=torch.float32, output_loading_info=True
         )
     if any(report.values()):
         raise ValueError(f"Transformers does not load the random checkpoint whole: {report}")
+    model.model.embed_tokens.weight, model.lm_head.weight = (
+        torch.nn.Parameter(tensors[name]) for name in large
+    )
+    stored = torch.tensor(kept or range(config["n_routed_experts"]), device=experts[0].device)
     for layer, packed in zip(model.model.layers, experts, strict=True):
-        layer.mlp.experts.packed = packed
+        layer.mlp.experts.packed, layer.mlp.experts.twins = packed, stored % packed.count
     return model.to(experts[0].device).requires_grad_(False)
 
 
 def load_target(checkpoint: Checkpoint) -> DeepseekV4ForCausalLM:
-    tensors = {name: tensor for name, tensor in checkpoint.dense().items() if not name.startswith("mtp.")}
+    tensors = checkpoint.dense(_OF_THE_TEXT_MODEL.match)
+    for layer in range(checkpoint.config["num_hash_layers"]):
+        tensors.pop(f"layers.{layer}.ffn.gate.bias", None)  # unused, and only beside a vision tower
     layers = range(checkpoint.config["num_hidden_layers"])
     return load_model(checkpoint.config, tensors, [checkpoint.experts[f"layers.{n}."] for n in layers])
 
@@ -60,11 +80,28 @@ def logprobs(model: DeepseekV4ForCausalLM, sequences: Sequence[Sequence[int]]) -
     rows = [torch.tensor(tokens, device=model.device) for tokens in sequences]
     # Padding comes last, so it changes nothing.
     batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    hidden = model.model(batch, use_cache=False).last_hidden_state
+    with patch.object(modeling_deepseek_v4, "eager_attention_forward", _attention_in_parts):
+        hidden = model.model(batch, use_cache=False).last_hidden_state
+
+    def of_next(states: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return model.lm_head(states).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+
     return [
-        model.lm_head(states[: len(row) - 1]).log_softmax(-1).gather(1, row[1:, None])[:, 0].cpu()
+        torch.cat(
+            [*map(of_next, states[: len(row) - 1].split(_ROWS_AT_ONCE), row[1:].split(_ROWS_AT_ONCE))]
+        ).cpu()
         for row, states in zip(rows, hidden, strict=True)
     ]
+
+
+def _attention_in_parts(
+    module: Any, query: torch.Tensor, key: Any, value: Any, mask: torch.Tensor, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """All the scores of a long prompt at once would take more memory than the rest of the self-test."""
+    parts = zip(query.split(_ROWS_AT_ONCE, 2), mask.split(_ROWS_AT_ONCE, 2), strict=True)
+    return torch.cat(
+        [_whole_attention(module, rows, key, value, own, **options)[0] for rows, own in parts], 1
+    ), None
 
 
 def round_to_fp8(x: torch.Tensor, group: int = _INPUT_GROUP) -> torch.Tensor:
@@ -76,8 +113,7 @@ def round_to_fp8(x: torch.Tensor, group: int = _INPUT_GROUP) -> torch.Tensor:
 
 def fp8_rounding(model: DeepseekV4ForCausalLM, checkpoint: Checkpoint) -> ExitStack:
     """While this is open, the model rounds the inputs of its FP8 layers, and its keys and values."""
-    output = "|o_a" if "layers.0.attn.wo_a.scale" in checkpoint.tensors else ""
-    fp8_layer = re.compile(rf"(self_attn\.(q_a|kv|o_b{output})|q_b|shared_experts\.\w+)_proj$")
+    fp8_layer = re.compile(r"(self_attn\.(q_a|kv|o_a|o_b)|q_b|shared_experts\.\w+)_proj$")
     rope = checkpoint.config["qk_rope_head_dim"]
 
     def as_cached(_: Any, __: Any, kv: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """vLLM's GPU worker, which also writes down the drafts of one request. No route of the server gives them."""
 
 import os
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ class RecordingWorker(Worker):
     def execute_model(self, scheduler_output: Any) -> Any:
         requests = list(scheduler_output.num_scheduled_tokens)
         self._recorded = requests[0] if len(requests) == 1 and RECORDED_REQUEST in requests[0] else None
+        if self._recorded:  # The end of a draft that is cut short would be blanked.
+            scheduler_output = copy(scheduler_output)
+            scheduler_output.num_spec_tokens_to_schedule = self.model_runner.num_speculative_steps
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:

@@ -9,6 +9,8 @@ def test_the_gpu_worker_loads_warms_up_and_captures_our_kernels(tmp_path):
 
     captured = {name.split(".")[0] for name in boot.captured}
     assert captured >= {"moe", "deep_gemm", "flashinfer", "tilelang", "cutedsl", "triton", "vllm"}
-    assert any(name.startswith("moe.") for name in boot.launches.keys() - boot.captured.keys()), "prefill"
+    # A graph's launches are made twice, once to warm up. Any others are prefill's.
+    assert boot.launches["moe.large_gate_up"] > 2 * boot.captured.get("moe.large_gate_up", 0)
     assert any("dspark" in name.lower() for name in boot.launches)
+    assert "moe.dense_product_8" in boot.captured, "the drafter reads its 4-bit copies"
     assert boot.longest_prompt == 4097

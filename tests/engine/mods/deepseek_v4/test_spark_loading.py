@@ -26,7 +26,14 @@ TRELLIS = "model.layers.2.mlp.experts.5.up_proj.trellis"
         (K2, {"DSPARK_TOKENS": 0, "DEFAULT_THINKING": "off"}, real_config("exl3"), "exl3", 1, 0),
         (f"{K2}-v0", {}, real_config("exl3"), "exl3", 1, 5),
         (f"{K2}-2x", {}, real_config("exl3"), "exl3", 2, 5),
-        ("deepseek-v4-flash-hybrid-iq2", {}, real_config("hybrid-iq2"), "deepseek_v4_hybrid_iq2", 1, 0),
+        (
+            RECIPES["hybrid-iq2"],
+            {"DSPARK_TOKENS": 0},
+            real_config("hybrid-iq2"),
+            "deepseek_v4_hybrid_iq2",
+            1,
+            0,
+        ),
         ("deepseek-v4-flash-2x", {}, native_config(), "deepseek_v4_fp8", 2, 5),
     ],
 )
@@ -46,7 +53,8 @@ def test_vllm_builds_each_recipes_configuration(
 
 
 def command(mod, checkpoint, folder, *extra):
-    return [*recipe_argv(RECIPES[mod], checkpoint.save(folder), MAX_MODEL_LEN=2048), *extra]
+    settings = {"MAX_MODEL_LEN": 2048} | ({} if mod == "exl3" else {"DSPARK_TOKENS": 0})
+    return [*recipe_argv(RECIPES[mod], checkpoint.save(folder), **settings), *extra]
 
 
 def expected_parameters(checkpoint, drafter, rank, ranks):
@@ -137,7 +145,7 @@ FAULTS = [
     ("exl3", "layers.1.ffn_norm.weight", remove, "is missing"),
     ("exl3", "layers.3.attn.wkv.scale", remove, "is missing"),
     ("exl3", TRELLIS, lambda tensor: tensor.transpose(0, 1), "it is transposed"),
-    ("exl3", TRELLIS, lambda tensor: tensor.new_zeros(16, 32, 48), "it is K3"),
+    ("exl3", TRELLIS, lambda tensor: tensor.new_zeros(16, 32, 144), "the rate is 9 bits"),
     ("exl3", TRELLIS, lambda tensor: tensor.half(), "has dtype F16, expected I16"),
     ("exl3", "model.layers.2.mlp.experts.8.up_proj.suh", lambda _: torch.ones(256).half(), "has no place"),
     ("exl3", "model.layers.2.mlp.experts.0.up_proj.mul1", lambda _: torch.ones(1).int(), "has no place"),
