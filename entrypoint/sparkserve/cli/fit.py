@@ -180,6 +180,12 @@ def _report(sizing: Sizing, nodes: int, context: int | None, findings: list[Find
     }
 
 
+def _cache_types(sizing: Sizing) -> dict[str, int | None]:
+    """The table's columns, with the width of a value. A packed cache has none, and replaces bf16."""
+    packed = sizing.storage.packed
+    return {"fp8": _WIDTHS["fp8"], packed.partition("_")[0]: None} if packed else {**_WIDTHS}
+
+
 def _layout(sizing: Sizing, nodes: int) -> dict[str, Any]:
     room = sizing.room(nodes)
     return {
@@ -189,7 +195,7 @@ def _layout(sizing: Sizing, nodes: int) -> dict[str, Any]:
         "cache_bytes": room and max(room, 0),
         "max_context": {
             name: {str(streams): sizing.longest(nodes, width, streams) for streams in _STREAMS}
-            for name, width in _WIDTHS.items()
+            for name, width in _cache_types(sizing).items()
         },
     }
 
@@ -204,6 +210,8 @@ def _print(report: dict[str, Any], sizing: Sizing) -> None:
     cache = "unknown"
     if (narrow := sizing.cache(1, _WIDTHS["fp8"])) is not None:
         each = f"{report['kv_bytes_per_token']:,} bytes a token in bf16, {narrow.token_bytes:,} in fp8"
+        if sizing.storage.packed and (packed := sizing.cache(1)):
+            each += f", {packed.token_bytes:,} in {sizing.storage.packed}"
         cache = f"{report['attention']}: {each}"
     facts = {
         "Model": f"{report['model']} {report['revision'] or ''}".strip(),
@@ -223,7 +231,7 @@ def _print(report: dict[str, Any], sizing: Sizing) -> None:
         ]
         for layout in report["layouts"]
     ]
-    contexts = [f"{name}, {n} stream{'s' * (n > 1)}" for name in _WIDTHS for n in _STREAMS]
+    contexts = [f"{name}, {n} stream{'s' * (n > 1)}" for name in _cache_types(sizing) for n in _STREAMS]
     print_table(["Sparks", "Weights each", "Cache each", *contexts], rows)
     where = _sparks(report["nodes"])
     verdicts = {

@@ -11,7 +11,13 @@ from sparkserve.container.caches import cache_variables
 from sparkserve.container.driver import check_driver
 from sparkserve.container.footprint import node_weights
 from sparkserve.container.lock_drift import read_build_info
-from sparkserve.container.prepare import MODEL_VARIABLE, needs_only_our_downloads, pinned, prepare
+from sparkserve.container.prepare import (
+    MODEL_VARIABLE,
+    needs_only_our_downloads,
+    pinned,
+    prepare,
+    without_absent_drafter,
+)
 from sparkserve.container.supervisor.admission import WEIGHTS_BYTES, admit
 from sparkserve.container.supervisor.job import Job
 from sparkserve.container.supervisor.shapes import Limits
@@ -37,13 +43,14 @@ def make_job(order: NodeSpec, given: Mapping[str, str], folder: Path, compile_ca
             raise Refusal(*driver.findings)
         say("\n".join([driver.summary, *map(str, driver.findings)]))
         env |= driver.env
+    identity, order = order.identity(given), without_absent_drafter(order, env, say)
     argv = list(order.command) or pinned(order, env)
     shown = NodePlan(order.rank, "", tuple(argv), {name: given[name] for name in order.variables}).as_json()
 
     def before_boot(report: Notify) -> dict[str, str]:
         record = Record(
             mode="container" if user.in_our_container() else "native",
-            identity=order.identity(given),
+            identity=identity,
             url=order.url,
             nodes=order.nodes,
             argv=shown["argv"],

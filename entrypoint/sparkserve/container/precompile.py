@@ -24,7 +24,7 @@ _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TQDM_DISABLE": "1", "TILELANG_PRINT_ON
 _SHAPING_FLAGS = ("--tensor-parallel-size", "--max-num-batched-tokens", "--max-num-seqs", "--max-model-len")
 _SHAPING_KEYS = (
     *("hidden_size", "hc_mult", "num_attention_heads", "head_dim", "q_lora_rank", "o_groups", "o_lora_rank"),
-    *("index_n_heads", "n_routed_experts", "moe_intermediate_size"),
+    *("index_n_heads", "n_routed_experts", "moe_intermediate_size", "rms_norm_eps"),
 )
 """Of config.json. The depth is not among them, so a self-test's four layers compile for the whole model."""
 _SHOWN_LINES = 25
@@ -40,6 +40,7 @@ def precompile(argv: Sequence[str], folder: Path, env: Mapping[str, str], say: S
         return []
     shape = [config.get(key) for key in _SHAPING_KEYS] + [flag_value(argv, flag) for flag in _SHAPING_FLAGS]
     shape += [config.get("quantization_config", {}).get("quant_method"), "--speculative-config" in argv]
+    shape += [config.get("quantization_config", {}).get("bits"), flag_value(argv, "--hf-overrides")]
     done = Path(env["VLLM_CACHE_ROOT"], "precompiled", hashlib.sha256(json.dumps(shape).encode()).hexdigest())
     if done.exists():
         return []

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sparkserve.base.console import Notify
+from sparkserve.base.console import Notify, Say
 from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.container.precompile import precompile
 from sparkserve.container.warmup import warm_up
@@ -13,7 +13,7 @@ from sparkserve.protocol import user
 from sparkserve.protocol.other_image import EUGRS_HF_HOME
 from sparkserve.protocol.spec import NodeSpec
 from sparkserve.weights.as_launched import check_as_launched
-from sparkserve.weights.ensure import cached_snapshot, ensure_weights
+from sparkserve.weights.ensure import cached_snapshot, ensure_weights, why_left_out
 from sparkserve.weights.needs import memory_budget as memory_budget
 from sparkserve.weights.needs import weights_of as weights_of
 from sparkserve.weights.pagecache import release_pages
@@ -32,6 +32,16 @@ def needs_only_our_downloads(order: NodeSpec) -> bool:
     return "--lora-modules" not in order.argv and all(
         name in ours or name[0] == "/" for name in named if name
     )
+
+
+def without_absent_drafter(order: NodeSpec, env: Mapping[str, str], say: Say) -> NodeSpec:
+    """The order, less its speculation if that needs an optional drafter which cannot be had."""
+    for weights in weights_of(order.recipe, order.argv):
+        if left_out := why_left_out(weights, env, say):
+            say(str(left_out))
+            at = order.argv.index("--speculative-config")
+            return order.model_copy(update={"argv": (*order.argv[:at], *order.argv[at + 2 :])})
+    return order
 
 
 def pinned(order: NodeSpec, env: Mapping[str, str]) -> list[str]:
@@ -72,7 +82,7 @@ def prepare(order: NodeSpec, env: Mapping[str, str], report: Notify) -> tuple[di
             folders[MODEL_VARIABLE], commit = snapshot.folder, snapshot.commit
         else:
             folders[_DRAFTER] = snapshot.folder
-            _raise_or_report(check_checkpoint(snapshot.folder), report)
+            _raise_or_report(check_checkpoint(snapshot.folder, part=weights.tensors), report)
     if (folder := folders.get(MODEL_VARIABLE)) and not folder.is_file():  # a file is one GGUF
         _raise_or_report(check_as_launched(folder, order.recipe, order.argv, len(order.nodes)), report)
         if order.recipe.device == "gpu":
@@ -80,7 +90,8 @@ def prepare(order: NodeSpec, env: Mapping[str, str], report: Notify) -> tuple[di
     if order.recipe.device == "gpu":
         _raise_or_report(warm_up(order.recipe.warmup, env), report)
         if folder and folder.is_dir() and not order.recipe.image:
-            _raise_or_report(precompile(order.argv, folder, env, report), report)
+            offline = {"HF_HUB_OFFLINE": "1"} if needs_only_our_downloads(order) else {}  # for a drafter
+            _raise_or_report(precompile(order.argv, folder, {**env, **offline}, report), report)
     return folders, commit
 
 

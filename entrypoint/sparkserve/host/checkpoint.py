@@ -45,7 +45,9 @@ def check_downloads(launch: Launch) -> None:
         if snapshot := cached_snapshot(weights, launch.host_env):
             is_model = weights.repo == argv[2]
             findings += (
-                _check_model(launch, snapshot.folder) if is_model else check_checkpoint(snapshot.folder)
+                _check_model(launch, snapshot.folder)
+                if is_model
+                else check_checkpoint(snapshot.folder, part=weights.tensors)
             )
     _refuse_errors(findings)
 

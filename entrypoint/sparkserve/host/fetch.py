@@ -15,7 +15,7 @@ from sparkserve.image.venv import ensure_engine_venv
 from sparkserve.plan.launch import Launch
 from sparkserve.plan.planner import make_plan
 from sparkserve.plan.request import Request
-from sparkserve.weights.ensure import cached_snapshot, ensure_weights
+from sparkserve.weights.ensure import cached_snapshot, ensure_weights, why_left_out
 from sparkserve.weights.needs import memory_budget, weights_of
 from sparkserve.weights.source import Weights, is_offline
 
@@ -58,6 +58,9 @@ def download(launch: Launch, say: Say, *, afresh: bool = False) -> None:
     if not launch.recipe.model.download:
         say(f"{launch.recipe.model.repo} is downloaded by the server itself, during its first boot.")
     for weights in weights_of(launch.recipe, launch.nodes[0].argv):
+        if left_out := why_left_out(weights, launch.host_env, say):
+            say(str(left_out))
+            continue
         if weights.repo == launch.recipe.model.repo and weights.size is None:
             _check_fit(launch, weights, say)
         snapshot = ensure_weights(

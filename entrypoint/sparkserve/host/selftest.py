@@ -41,7 +41,7 @@ def is_worth_offering(launch: Launch) -> bool:
     if launch.recipe.device != "gpu" or not has_selftest(launch.recipe):
         return False
     wanted = weights_of(launch.recipe, launch.nodes[0].argv)
-    if all(cached_snapshot(weights, launch.host_env) for weights in wanted):
+    if all(cached_snapshot(weights, launch.host_env) for weights in wanted if not weights.optional):
         return False
     result = read_result(state_root() / launch.name)
     return not (result and result.passed)

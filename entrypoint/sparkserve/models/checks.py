@@ -18,7 +18,7 @@ from sparkserve.plan.sizes import HIGHEST_SAFE_SHARE, SHARE
 from sparkserve.recipes.mods import CPU_MOD
 from sparkserve.recipes.schema import Weights
 from sparkserve.weights.as_launched import known_quantizations
-from sparkserve.weights.quantization import check_quantization
+from sparkserve.weights.quantization import check_quantization, mod_providing
 from sparkserve.weights.source import is_on
 
 _TENSOR, _PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
@@ -83,7 +83,8 @@ def check_against(launch: Launch, model: Description | None) -> Iterator[Finding
     yield from _other_size(launch, stated, config)
     if launch.recipe.needs_container:
         return  # another vLLM has other models, and may lay its memory out differently
-    plain = set(launch.recipe.mods) <= {CPU_MOD}
+    # Any other mod might teach vLLM the model's configuration.
+    plain = set(launch.recipe.mods) <= {CPU_MOD, mod_providing(str(config.quantization.get("quant_method")))}
     if plain and config.needs_remote_code and "--trust-remote-code" not in argv:
         yield error(
             "needs-remote-code",
@@ -161,10 +162,13 @@ def _check_context(launch: Launch, limit: int | None, config: ModelConfig | None
 
 def _cache(argv: Sequence[str], model: Description, config: ModelConfig) -> Cache | None:
     """The cache of one rank, where its layout and its type are known."""
-    if (width := footprint.cache_width(argv, model)) is None:
+    width, storage = footprint.cache_width(argv, model), footprint.cache_storage(argv)
+    if width is None and not storage.packed:
         return None
     try:
-        return cache_of(config, ranks=footprint.parallel_size(argv, _TENSOR), width=width)
+        return cache_of(
+            config, ranks=footprint.parallel_size(argv, _TENSOR), width=width or 2, storage=storage
+        )
     except UnknownLayout:
         return None  # `fit` says why; vLLM makes its own check during the boot
 
@@ -204,7 +208,7 @@ def _check_cache(argv: Sequence[str], cache: Cache, context: int, room: int) -> 
     stages = footprint.parallel_size(argv, _PIPELINE)
     batched = footprint.batched_tokens(argv)
     needed = cache.bytes_for(context, batched) // stages
-    likely = room if given else room - footprint.WORKING
+    likely = room if given else room - footprint.WORKING - cache.fixed_bytes // stages
     if needed <= likely:
         return
     longest = cache.longest(likely * stages, context, batched)

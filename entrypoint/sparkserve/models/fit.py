@@ -1,11 +1,11 @@
 """How a model's weights and KV cache share the memory of one or more Sparks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sparkserve.models import footprint
 from sparkserve.models.config import ModelConfig
 from sparkserve.models.description import Description
-from sparkserve.models.kv_cache import BATCHED_TOKENS, Cache, UnknownLayout, cache_of
+from sparkserve.models.kv_cache import BATCHED_TOKENS, Cache, Storage, UnknownLayout, cache_of
 from sparkserve.plan.launch import Launch, flag_value, json_flag
 from sparkserve.plan.sizes import HIGHEST_SAFE_SHARE, SHARE
 
@@ -29,6 +29,7 @@ class Sizing:
     batched_tokens: int = BATCHED_TOKENS
     cache_width: int = 2
     """The bytes of one value in the cache, as it would be served."""
+    storage: Storage = field(default_factory=Storage)
 
     @property
     def limit(self) -> int | None:
@@ -54,16 +55,17 @@ class Sizing:
         return min(left, self.fixed_cache) if self.fixed_cache else left
 
     def cache(self, nodes: int, width: int | None = None) -> Cache | None:
-        """One node's cache, or None if `unknown_layout` has a reason."""
+        """One node's cache, as served or all at `width`. None if `unknown_layout` has a reason."""
+        storage = Storage(index="fp8" if width == 1 else "bf16") if width else self.storage
         try:
-            return cache_of(self.config, ranks=nodes, width=width or self.cache_width)
+            return cache_of(self.config, ranks=nodes, width=width or self.cache_width, storage=storage)
         except UnknownLayout:
             return None
 
     @property
     def unknown_layout(self) -> str | None:
         try:
-            cache_of(self.config)
+            cache_of(self.config, storage=self.storage)
         except UnknownLayout as reason:
             return str(reason)
         return None
@@ -75,7 +77,8 @@ class Sizing:
             return 0
         if room is None or cache is None or self.limit is None:
             return None
-        return cache.longest((room - spare) / streams, self.limit, self.batched_tokens)
+        beside = 0 if self.fixed_cache else cache.fixed_bytes
+        return cache.longest((room - spare - beside) / streams, self.limit, self.batched_tokens)
 
 
 def splits(heads: int, kv_heads: int | None, ranks: int) -> bool:
@@ -102,4 +105,5 @@ def of_launch(launch: Launch, model: Description) -> Sizing:
         fixed_cache=footprint.cache_budget(argv),
         batched_tokens=footprint.batched_tokens(argv),
         cache_width=footprint.cache_width(argv, model) or 2,
+        storage=footprint.cache_storage(argv),
     )

@@ -7,8 +7,9 @@ from pathlib import Path
 from sparkserve.flags.values import size
 from sparkserve.models.config import ModelConfig
 from sparkserve.models.description import Description, describe, of_folder
+from sparkserve.models.kv_cache import Storage
 from sparkserve.plan.launch import Launch, flag_value, json_flag
-from sparkserve.plan.sizes import ENGRAM, GIB, SHARE, SPARK_MEMORY_GIB, on_disk_bytes
+from sparkserve.plan.sizes import ENGRAM, GIB, PACKED_CACHES, SHARE, SPARK_MEMORY_GIB, on_disk_bytes
 from sparkserve.recipes.schema import Recipe, Weights
 from sparkserve.weights.ensure import cached_snapshot
 from sparkserve.weights.files import is_weight
@@ -23,6 +24,8 @@ CPU_PROCESSES = 2 * GIB
 
 _VLLMS_BATCHED_TOKENS = 2048
 """Its default for a server on a GB10, and on a CPU."""
+_VLLMS_REQUESTS = 256
+"""Its default for --max-num-seqs on a GB10."""
 _CACHE_WIDTHS = {"bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_ds_mla": 1}
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _DRAFTER_TENSORS = "mtp."
@@ -99,6 +102,17 @@ def cache_width(argv: Sequence[str], model: Description) -> int | None:
     return (1 if model.brings_fp8_cache else value_width(argv)) if kind == "auto" else _CACHE_WIDTHS.get(kind)
 
 
+def cache_storage(argv: Sequence[str]) -> Storage:
+    kind, attention = flag_value(argv, "--kv-cache-dtype"), json_flag(argv, "--attention-config")
+    backend = str(flag_value(argv, "--attention-backend") or attention.get("backend"))
+    requests = flag_value(argv, "--max-num-seqs")
+    return Storage(
+        packed=kind if kind in PACKED_CACHES and backend.upper() == "PACKED_KV" else None,
+        index=str(attention.get("indexer_kv_dtype", "auto")),
+        requests=int(requests) if requests and requests.isdecimal() else _VLLMS_REQUESTS,
+    )
+
+
 def context_of(argv: Sequence[str]) -> int | None:
     """The context that was asked for. It is None where vLLM is to choose one."""
     text = flag_value(argv, "--max-model-len")
@@ -114,7 +128,7 @@ def parallel_size(argv: Sequence[str], flag: str) -> int:
     return max(int(flag_value(argv, flag) or 1), 1)
 
 
-def _stored_bytes(path: Path, *, with_drafter: bool) -> int | None:
+def _stored_bytes(path: Path, *, with_drafter: bool, part: str = "") -> int | None:
     """Return the size of the weights on disk.
 
     It is None for what is absent or damaged, which the checkpoint's own check explains.
@@ -122,7 +136,7 @@ def _stored_bytes(path: Path, *, with_drafter: bool) -> int | None:
     if not path.is_dir():
         return path.stat().st_size if path.is_file() else None
     try:
-        tensors = read_tensors(path)
+        tensors = read_tensors(path, part)
     except CheckpointError:
         return None
     if not tensors:
@@ -144,7 +158,7 @@ def _bytes_of(
         return _stored_bytes(Path(name), with_drafter=with_drafter)
     for weights in weights_of(recipe, argv):
         if weights.repo == name and (snapshot := cached_snapshot(weights, env)):
-            return _stored_bytes(snapshot.folder, with_drafter=with_drafter)
+            return _stored_bytes(snapshot.folder, with_drafter=with_drafter, part=weights.tensors)
     declared: list[Weights] = [each for each in (recipe.model, recipe.drafter) if each]
     return next((round(each.size_gb * 1e9) for each in declared if each.repo == name and each.size_gb), None)
 

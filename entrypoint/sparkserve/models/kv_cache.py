@@ -11,12 +11,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparkserve.models.config import ModelConfig, count
+from sparkserve.models.config import ModelConfig, count, section
+from sparkserve.plan.sizes import KVARN, NVFP4
 
 BATCHED_TOKENS = 8192
 """The tokens in a step of a model that is served without a recipe."""
 _BATCHES_IN_FLIGHT = 2
 _BLOCK_TOKENS = 64
+_PACKED_TOKENS, _PACKED_HEADS = 128, (64, 128)
+_INDEX_BITS = {"auto": 16, "bf16": 16, "fp8": 8, "fp8_e4m3": 8, NVFP4: 4.5}
 _STATE_BLOCKS = 3
 """A recurrent layer keeps this many states for a request, with prefix caching."""
 _MOST_LAYERS = 4096
@@ -37,6 +40,21 @@ class UnknownLayout(Exception):
 
 
 @dataclass(frozen=True)
+class Storage:
+    """What a command says of the cache, beside the width of a value."""
+
+    packed: str | None = None
+    """A cache type of the mod `packed-kv`, for which the width does not count."""
+    index: str = "auto"
+    """The type of MiniMax-M3's index keys."""
+    requests: int = 1
+    """How many may run at once."""
+
+
+_PLAIN = Storage()
+
+
+@dataclass(frozen=True)
 class _Groups:
     number: int
     block_tokens: int
@@ -51,6 +69,8 @@ class Cache:
     kind: str
     block_bytes: int
     groups: tuple[_Groups, ...]
+    fixed_bytes: int = 0
+    """Taken beside the blocks, whatever the context: KVarN's last tokens of every request, in 16 bits."""
 
     @property
     def token_bytes(self) -> int:
@@ -76,7 +96,7 @@ class Cache:
         )
 
 
-def cache_of(config: ModelConfig, *, ranks: int = 1, width: int = 2) -> Cache:
+def cache_of(config: ModelConfig, *, ranks: int = 1, width: int = 2, storage: Storage = _PLAIN) -> Cache:
     """Lay out the cache of one of `ranks` tensor-parallel ranks, at `width` bytes a value.
 
     Raises `UnknownLayout` rather than guess.
@@ -89,6 +109,12 @@ def cache_of(config: ModelConfig, *, ranks: int = 1, width: int = 2) -> Cache:
     layers = _need(text, "num_hidden_layers", "n_layer", "num_layers")
     if layers > _MOST_LAYERS:
         raise UnknownLayout(f"it has more than {_MOST_LAYERS} layers")
+    if implementation.module == "models.minimax_m3":
+        return _block_sparse(config, layers, ranks, width, storage)
+    if storage.packed:
+        if cache_of(config).kind != "grouped":
+            raise UnknownLayout(f"{storage.packed} is for models whose layers all have full attention")
+        return _packed(config, layers, ranks, storage)
     if config.model_type == "deepseek_v4":
         return _compressed(text, layers)
     if text.get("model_type") in _GATED_DELTA_NETS:
@@ -173,6 +199,37 @@ def _linear(config: ModelConfig, layers: int, ranks: int, width: int) -> Cache:
     state = channels * (_need(text, "linear_conv_kernel_dim") - 1) * 2 + values * key_size * state_width
     tokens = _BLOCK_TOKENS * _ceil(state, ranks * _BLOCK_TOKENS * row)
     return _pooled("linear", _layer_kinds(text, layers, (_FULL, _LINEAR)), row, tokens=tokens)
+
+
+def _packed(config: ModelConfig, layers: int, ranks: int, storage: Storage) -> Cache:
+    """Full attention in the pages of the mod `packed-kv`."""
+    values = _row(config, ranks, 1)
+    heads = max((config.kv_heads or 1) // ranks, 1)
+    if (size := values // (2 * heads)) not in _PACKED_HEADS:
+        raise UnknownLayout(f"{storage.packed} has no heads of {size}")
+    if storage.packed != KVARN:
+        return _pooled("grouped", {_FULL: layers}, values * 9 // 16, tokens=_PACKED_TOKENS)
+    # Three bits a value. A tile also has three 16-bit scales a token and a channel, and one exact token.
+    row = values * 3 // 8 + heads * (6 * (_PACKED_TOKENS + size) + 4 * size) // _PACKED_TOKENS
+    tails = storage.requests * layers * 2 * _PACKED_TOKENS * values * 2
+    return replace(_pooled("grouped", {_FULL: layers}, row, tokens=_PACKED_TOKENS), fixed_bytes=tails)
+
+
+def _block_sparse(config: ModelConfig, layers: int, ranks: int, width: int, storage: Storage) -> Cache:
+    """MiniMax-M3's cache: grouped attention, and on every rank an index key for each sparse layer."""
+    text, older = config.text, section(config.text, "sparse_attention_config")
+    kinds = text.get("layer_types") or older.get("sparse_attention_freq")
+    if not isinstance(kinds, list):
+        raise UnknownLayout("its configuration does not say which layers are sparse")
+    if storage.index not in _INDEX_BITS:
+        raise UnknownLayout(f"it has no index keys in {storage.index[:60]}")
+    size = _need({**text, **older}, "sparse_index_dim", "index_head_dim")
+    index = (
+        sum(bool(kind) and kind != _FULL for kind in kinds[:layers]) * size * _INDEX_BITS[storage.index] / 8
+    )
+    plain = _pooled("grouped", {_FULL: layers}, _row(config, ranks, width), tokens=_PACKED_TOKENS)
+    cache = _packed(config, layers, ranks, storage) if storage.packed else plain
+    return replace(cache, kind="block-sparse", block_bytes=cache.block_bytes + round(index * _PACKED_TOKENS))
 
 
 def _compressed(text: Mapping[str, Any], layers: int) -> Cache:

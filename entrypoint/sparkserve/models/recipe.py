@@ -17,6 +17,7 @@ from sparkserve.plan.adapt import on_cpu
 from sparkserve.plan.sizes import GIB
 from sparkserve.recipes.mods import CPU_MOD
 from sparkserve.recipes.schema import Recipe
+from sparkserve.weights.quantization import mod_providing
 
 _SPARE = 7 * GIB
 """Beyond `footprint.WORKING`. One owner's log leaves 8.7 GiB of the share to neither weights nor cache."""
@@ -53,6 +54,7 @@ def recipe_lines(
         Line("", "format", 1),
         *_weights(model),
         *(_on_cpu(model) if cpu else _on_sparks(model, nodes)),
+        *([] if cpu else _for_its_format(model)),
         *([] if model.commit else [Line("args", "served-model-name", name)]),
         *(_for_generating(model) if model.task == "generate" else _for_pooling(model)),
     ]
@@ -80,6 +82,13 @@ def _weights(model: Description) -> Iterator[Line]:
         "max_context": model.max_context(),
     }
     yield from (Line("model", key, value) for key, value in facts.items() if value)
+
+
+def _for_its_format(model: Description) -> Iterator[Line]:
+    method = model.config.quantization.get("quant_method")
+    if isinstance(method, str) and (mod := mod_providing(method)):
+        yield Line("", "mods", [mod], f"its weights are in {method}, which vLLM alone cannot read")
+        yield Line("args", "dtype", "bfloat16", "the mod's kernels take no other activations")
 
 
 def _on_sparks(model: Description, counts: Sequence[int]) -> Iterator[Line]:

@@ -124,6 +124,10 @@ class Arguments:
                 fix = f"Remove it: EXTRA_VLLM_ARGS only adds flags. {self._how_to_change(argument)}"
                 self.findings.append(error("extra-args-override", message, fix))
 
+    def is_in_extra(self, name: str, entry: Entry) -> bool:
+        """Whether EXTRA_VLLM_ARGS names this flag, in any spelling."""
+        return name in self._read_extra(entry.value, entry.origin)[0]
+
     def add_passthrough(self, words: Sequence[str]) -> None:
         """Add the words after `--`. As a deliberate edit, they replace any flag but an essential one."""
         layer, findings = from_words(words, AFTER_DASHES, self.table, Path())

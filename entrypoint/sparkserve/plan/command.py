@@ -8,6 +8,7 @@ from sparkserve.flags.words import SECRET_FLAGS, FlagSource
 from sparkserve.plan import sizes
 from sparkserve.plan.adapt import AdaptedRecipe
 from sparkserve.plan.arguments import GENERAL_FLAGS, Arguments
+from sparkserve.plan.optional_drafter import without_unasked_drafter
 from sparkserve.plan.pitfalls import is_deepseek_v4
 from sparkserve.plan.request import Request
 from sparkserve.recipes.foreign.translate import EXECUTOR, ON_NATIVE_EXECUTOR
@@ -32,7 +33,8 @@ class Command:
 def build_command(
     request: Request, adapted: AdaptedRecipe, settings: Settings, values: RecipeValues
 ) -> Command:
-    of_recipe = _recipes_flags(request, adapted, settings, values)
+    written = _recipes_flags(request, adapted, settings, values)
+    of_recipe, of_drafter = without_unasked_drafter(written, values, adapted.given)
     with_users = _with_users_flags(of_recipe, request, adapted, settings, values)
     runnable, of_ray = _without_ray(with_users) if adapted.drops_ray else (with_users, [])
     stock, of_cache = _with_stock_cache_name(runnable)
@@ -42,7 +44,7 @@ def build_command(
     # An engine that starts through a module of ours gets the check there.
     by_flag = "VLLM_API_KEY" in secrets and not adapted.table.engine.module
     guarded = _with_key_check(public) if by_flag else public
-    return Command(guarded, secrets, (*of_ray, *of_cache, *of_share, *of_secrets))
+    return Command(guarded, secrets, (*of_drafter, *of_ray, *of_cache, *of_share, *of_secrets))
 
 
 def _recipes_flags(

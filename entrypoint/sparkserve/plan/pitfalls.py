@@ -18,6 +18,7 @@ from sparkserve.flags.table import FlagTable
 from sparkserve.flags.words import Argument, FlagSource
 from sparkserve.plan.arguments import Arguments
 from sparkserve.plan.container_options import Volume
+from sparkserve.plan.sizes import KVARN, NVFP4, PACKED_CACHES
 from sparkserve.recipes.locations import check_model_folder
 from sparkserve.recipes.mods import Mod, known_mods
 
@@ -29,8 +30,9 @@ _BESIDE = re.compile(r"\w[\w./-]*\.(jinja2?|py)")
 _CONTAINERS_OWN = ("/cache/", "/state/", "/opt/sparkserve/", "/opt/venv/", "/root/.cache/huggingface/")
 _READ_PATHS = ("VLLM_LOGGING_CONFIG_PATH", "VLLM_TUNED_CONFIG_FOLDER", "TIKTOKEN_ENCODINGS_BASE")
 _CACHE_VARIABLE = re.compile(r"VLLM_CACHE_ROOT|FLASHINFER_WORKSPACE_BASE|CUDA_CACHE_PATH|\w+_CACHE_DIR")
-_AUTHORS_IMAGE = (
-    f"Its authors' recipes run here on an image built from their repository ({shipped('docs/recipes.md')})."
+_PACKED_MOD, _PACKED_M3_MOD, _PACKED_BACKEND = "packed-kv", "minimax-m3-packed-kv", "PACKED_KV"
+_PACKED_M3 = (
+    f"Or run minimax-m3-nvfp4-2x or minimax-m3-kvarn-2x, whose mods add it ({shipped('docs/kv-caches.md')})."
 )
 
 
@@ -45,6 +47,8 @@ class Pitfall:
     """A pattern found in the model's name or its parsers'."""
     key: str | None = None
     """Look at this key of the flag's JSON."""
+    mended_by: str | None = None
+    """A mod with which it works."""
 
 
 # The first match for a flag is reported.
@@ -59,20 +63,26 @@ PITFALLS = (
     Pitfall("--kv-cache-dtype", "nvfp4_ds_mla", "only forks accept it on a Spark", "Use fp8."),
     Pitfall(
         "--kv-cache-dtype",
-        r"nvfp4.*|turboquant.*",
+        r"nvfp4.*|turboquant.*|kvarn.*",
         "stock vLLM lacks this cache for MiniMax-M3 on a Spark",
-        f"Use fp8_e4m3. {_AUTHORS_IMAGE}",
+        f"Use fp8_e4m3. {_PACKED_M3}",
         _MINIMAX_M3,
+        mended_by=_PACKED_M3_MOD,
     ),
     Pitfall(
-        "--kv-cache-dtype", r"kvarn.*", "stock vLLM lacks the KVarN cache", f"Use fp8_e4m3. {_AUTHORS_IMAGE}"
+        "--kv-cache-dtype",
+        r"kvarn.*",
+        "stock vLLM lacks the KVarN cache",
+        f"Use fp8_e4m3, or add {_PACKED_MOD} to the recipe's `mods` ({shipped('docs/kv-caches.md')}).",
+        mended_by=_PACKED_MOD,
     ),
     Pitfall(
         "--attention-config",
         r"nvfp4|kvarn.*",
         "stock vLLM lacks this indexer cache on a Spark",
-        f"Set indexer_kv_dtype to fp8. {_AUTHORS_IMAGE}",
+        f"Set indexer_kv_dtype to fp8. {_PACKED_M3}",
         key="indexer_kv_dtype",
+        mended_by=_PACKED_M3_MOD,
     ),
     Pitfall(
         "--moe-backend",
@@ -107,11 +117,12 @@ _PLUGIN_FLAGS = {
 
 def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Finding]:
     report = error if arguments.table.exact else warning
-    model = _model_words(arguments)
+    model, mod_names = _model_words(arguments), {mod.name for mod in mods}
+    pitfalls = [known for known in PITFALLS if known.mended_by not in mod_names]
     for name, argument in arguments.flags.items():
         value = arguments.value(name)
         pitfall = next(
-            (known for known in PITFALLS if known.flag == name and _applies(known, value, model)), None
+            (known for known in pitfalls if known.flag == name and _applies(known, value, model)), None
         )
         if pitfall and _may_be_ours(arguments):
             message = f"{argument} fails in vLLM {arguments.table.vllm}: {pitfall.reason} ({argument.origin})"
@@ -123,7 +134,7 @@ def check_pitfalls(arguments: Arguments, mods: Sequence[Mod]) -> Iterator[Findin
             yield warning("text-for-switch", f"{argument} {reason} ({argument.origin})", fix)
         for reason, fix in islice(ignored_keys(argument.flag, value), _MOST):
             yield warning("unknown-json-key", f"{argument} {reason} ({argument.origin})", fix)
-    for reason, fix in _bad_pairs(arguments):
+    for reason, fix in (*_bad_pairs(arguments), *_bad_packed_cache(arguments, mod_names)):
         yield report("flag-conflict", reason, fix)
     yield from _missing_files(arguments)
 
@@ -311,6 +322,27 @@ def _bad_pairs(arguments: Arguments) -> Iterator[tuple[str, str]]:
         yield "--attention-backend b12x cannot read an nvfp4 cache", "Use --kv-cache-dtype fp8."
     if value("--moe-backend") == "b12x" and value("--enable-expert-parallel"):
         yield "--moe-backend b12x has no expert parallelism", "Remove --enable-expert-parallel."
+
+
+def _bad_packed_cache(arguments: Arguments, mods: set[str]) -> Iterator[tuple[str, str]]:
+    """The packed caches, their attention back end and MiniMax-M3's nvfp4 indexer go together."""
+    if _PACKED_MOD not in mods:
+        return
+    cache, attention = arguments.value("--kv-cache-dtype") or "auto", arguments.value("--attention-config")
+    attention = attention if isinstance(attention, Mapping) else {}
+    backend = str(arguments.value("--attention-backend") or attention.get("backend")).upper()
+    index = attention.get("indexer_kv_dtype", "auto")
+    if backend == _PACKED_BACKEND and cache not in PACKED_CACHES:
+        fix = f"Set --kv-cache-dtype to {' or '.join(PACKED_CACHES)}, or use another --attention-backend."
+        yield f"--attention-backend {backend} cannot read a cache in {clip(str(cache))}", fix
+    elif backend != _PACKED_BACKEND and (cache == KVARN or (cache == NVFP4 and _PACKED_M3_MOD in mods)):
+        yield (
+            f"--kv-cache-dtype {cache} needs its own attention",
+            f"Set --attention-backend {_PACKED_BACKEND}.",
+        )
+    elif _PACKED_M3_MOD in mods and (cache in PACKED_CACHES) != (index == NVFP4):
+        fix = f"Set indexer_kv_dtype to {NVFP4 if cache in PACKED_CACHES else 'fp8'} in --attention-config."
+        yield f"a cache in {clip(str(cache))} cannot have an indexer in {clip(str(index))}", fix
 
 
 # Earlier names.

@@ -17,6 +17,9 @@ DEFAULT_SHARE = 0.7  # for a recipe that names none; vLLM's own default is all o
 SHARE = "--gpu-memory-utilization"
 SHARE_IN_GB = "--gpu-memory-utilization-gb"  # added by one of eugr's mods, in place of the share
 ENGRAM = "--engram-config"
+SPECULATION = "--speculative-config"
+NVFP4, KVARN = "nvfp4", "kvarn_k4v2_g128"
+PACKED_CACHES = (NVFP4, KVARN)  # the cache types of the mod packed-kv
 _DISK_OFFLOAD = "disk_offload"
 _SPLITS_WEIGHTS = ("--tensor-parallel-size", "--pipeline-parallel-size")
 _PARALLEL = (*_SPLITS_WEIGHTS, "--data-parallel-size", "--prefill-context-parallel-size")
@@ -131,6 +134,8 @@ def check_nodes(arguments: Arguments, available: int, *, named_now: bool) -> Ite
 
 def check_fit(arguments: Arguments) -> Iterator[Finding]:
     recipe, engram_config = arguments.loaded.recipe, arguments.value(ENGRAM)
+    if recipe.drafter and recipe.drafter.optional and SPECULATION not in arguments.flags:
+        recipe = recipe.model_copy(update={"drafter": None})
     total, share = resident_gib(recipe, engram_config), arguments.value(SHARE)
     if total is None or share is None or not 0 < share <= 1:
         return

@@ -13,7 +13,7 @@ COLUMNS = ("Recipe", "Nodes", "Size", "Context", "Evidence")
 TABLE_START, TABLE_END = "<!-- Written by scripts/generate.py -->", "<!-- End of the generated table -->"
 _EVIDENCE = {
     "served-on-cpu": "served on a CPU",
-    "kernels-on-h100": "kernels checked on an H100",
+    "kernels-on-h100": "kernels checked on a Hopper GPU",
     "engine-on-gpu": "random weights served on an H200",
     "reported": "reported by others",
     "run-on-spark": "run on a Spark",

@@ -92,6 +92,9 @@ def check_register(mod: Mod) -> Iterator[Finding]:
 
 
 def has_selftest(recipe: Recipe) -> bool:
+    """Whether the self-test, which writes a DeepSeek V4, says anything about this recipe."""
+    if not (recipe.model.architecture or "DeepseekV4").startswith("DeepseekV4"):
+        return False
     return not recipe.needs_container and any(name in recipe.mods for name in _selftest_mods())
 
 
@@ -99,7 +102,7 @@ def selftest_mod(name: str, recipe: Recipe) -> str:
     """The mod in whose format the self-test of this recipe writes its checkpoint."""
     if not has_selftest(recipe):
         mods = " or ".join(_selftest_mods())
-        message = f"{name} has no self-test: only recipes with the mod {mods}, on our image, have one"
+        message = f"{name} has no self-test: only DeepSeek V4 with the mod {mods}, on our image, has one"
         raise refuse("no-selftest", message, "Start it, then run `sparkserve smoke`.")
     return next(mod for mod in _selftest_mods() if mod in recipe.mods)
 

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    field_validator,
+)
 
 from sparkserve.engines.kind import EngineName
 from sparkserve.settings.general import IMAGE_NAME as IMAGE_NAME
@@ -35,6 +43,13 @@ class Weights(Part):
     revision: Text | None = Field(None, description="The commit. Unset, the first download's is kept.")
     size_gb: float | None = Field(None, gt=0, le=1e6, description="The weights' size in GB (10^9 bytes).")
     exclude: list[Text] = Field([], description="Patterns of files not to download.")
+    tensors: Text | None = Field(
+        None,
+        description="How a drafter's tensors begin in a larger checkpoint. Only their shards are fetched.",
+    )
+    optional: bool = Field(
+        False, description="Serve without this drafter where it cannot be had, or has no room."
+    )
     on_disk_gb: dict[Text, Annotated[float, Field(ge=0, le=1e6)]] = Field(
         {}, description="The GB kept out of memory by each mod, the `image`, or Engram's `disk_offload`."
     )
@@ -120,6 +135,13 @@ class Recipe(Part):
     )
     cautions: list[Text] = Field([], description="Shown as warnings before every start.")
     evidence: list[Evidence] = Field([], description="What is known to work.")
+
+    @field_validator("model")
+    @classmethod
+    def _is_whole(cls, model: Weights) -> Weights:
+        if model.tensors or model.optional:
+            raise ValueError("`tensors` and `optional` are for a drafter only")
+        return model
 
     @property
     def needs_container(self) -> bool:

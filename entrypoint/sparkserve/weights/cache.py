@@ -18,7 +18,7 @@ from sparkserve.base.files import holding, write_atomically
 from sparkserve.base.findings import refuse
 from sparkserve.base.paths import cache_root
 from sparkserve.weights.files import CONFIG_NAMES, absent_shards, is_always_read, is_weight
-from sparkserve.weights.headers import CheckpointError, read_index, read_json
+from sparkserve.weights.headers import CheckpointError, read_index, read_json, shards_of
 from sparkserve.weights.manifest import DIGEST, FileEntry, Manifest
 from sparkserve.weights.source import COMMIT, Snapshot
 
@@ -51,6 +51,12 @@ class RepoCache:
     def partial(self, entry: FileEntry) -> Path:
         return self.records / "partial" / str(entry.digest)
 
+    def stored_bytes(self) -> int:
+        """Of the whole and the partial downloads."""
+        return sum(
+            file.stat().st_size for file in (*self.folder.glob("blobs/*"), *self.records.glob("partial/*"))
+        )
+
     def note_download(self, entry: FileEntry) -> None:
         """Record that sparkserve fetched this blob, and so may remove it."""
         self.downloads.mkdir(exist_ok=True)
@@ -82,12 +88,15 @@ class RepoCache:
             _replace_text(self.folder / "refs" / name, commit)
         return True
 
-    def manifest(self, commit: str) -> Manifest | None:
-        """The Hub's listing as we saved it, or else what another tool's download shows."""
+    def manifest(self, commit: str, tensors: str = "") -> Manifest | None:
+        """The Hub's listing as we saved it, or else what another tool's download shows.
+
+        That download must have the shards of the tensors whose names begin with `tensors`.
+        """
         with suppress(*_UNUSABLE):
             if record := self._read(f"{commit}.json"):
                 return Manifest(self.repo, commit, tuple(FileEntry(**entry) for entry in record["files"]))
-        tree, found = self._tree_manifest(commit), self._inferred_manifest(commit)
+        tree, found = self._tree_manifest(commit), self._inferred_manifest(commit, tensors)
         if tree is None or found is None:
             return tree or found
         # vLLM downloads only the files that it reads. The others' absence is no reason to go online.
@@ -135,7 +144,7 @@ class RepoCache:
                 return Manifest(self.repo, commit, tuple(entries))
         return None
 
-    def _inferred_manifest(self, commit: str) -> Manifest | None:
+    def _inferred_manifest(self, commit: str, tensors: str) -> Manifest | None:
         """Work out the manifest from the snapshot's files.
 
         A link's target is named after the file's hash, so a snapshot describes itself.
@@ -149,7 +158,7 @@ class RepoCache:
         except CheckpointError:
             # Verification will name the damaged index.
             index = None
-        absent = set(index.values()) - set(files) if index else absent_shards(files)
+        absent = set(shards_of(index, tensors)) - set(files) if index else absent_shards(files)
         has_basics = any(name in files for name in CONFIG_NAMES) and any(map(is_weight, files))
         if absent or not has_basics or not all(path.exists() for path in files.values()):
             return None
@@ -192,9 +201,9 @@ class RepoCache:
             _replace_text(self._spare_records / name, text)
 
 
-def snapshot_manifest(snapshot: Snapshot) -> Manifest:
+def snapshot_manifest(snapshot: Snapshot, tensors: str = "") -> Manifest:
     """The files that a snapshot from `ensure_weights` holds, with the Hub's sizes and hashes."""
-    manifest = RepoCache(snapshot.folder.parents[2], snapshot.repo).manifest(snapshot.commit)
+    manifest = RepoCache(snapshot.folder.parents[2], snapshot.repo).manifest(snapshot.commit, tensors)
     if manifest is None:
         raise refuse(
             "weights-missing",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sparkserve.base.console import Say, format_size, say
@@ -10,6 +11,7 @@ from sparkserve.weights.access import permission_explained, require_writable
 from sparkserve.weights.cache import RepoCache
 from sparkserve.weights.files import has_tokenizer, is_document, is_weight, name_some
 from sparkserve.weights.manifest import FileEntry, Manifest
+from sparkserve.weights.part import description_of, wanted_files
 from sparkserve.weights.source import Snapshot, Weights, hub_cache, is_offline
 from sparkserve.weights.verify import survey
 
@@ -25,7 +27,11 @@ def cached_snapshot(weights: Weights, env: Mapping[str, str]) -> Snapshot | None
         if manifest is None:
             return None
         folder = cache.snapshot(manifest.commit)
-        needed = [entry for entry in manifest.without(weights.exclude).files if not is_document(entry.path)]
+        try:
+            wanted = wanted_files(manifest, weights, folder)
+        except Refusal:
+            return None  # a part without a usable index, which `ensure_weights` fetches or explains
+        needed = [entry for entry in wanted.files if not is_document(entry.path)]
         whole = needed and all((folder / entry.path).is_file() for entry in needed)
     return Snapshot(weights.repo, manifest.commit, folder) if whole else None
 
@@ -33,9 +39,33 @@ def cached_snapshot(weights: Weights, env: Mapping[str, str]) -> Snapshot | None
 def check_cache(wanted: Sequence[Weights], env: Mapping[str, str]) -> None:
     """Refuse a cache that this user cannot read, or cannot write the missing weights to. Writes nothing."""
     for weights in wanted:
-        if cached_snapshot(weights, env) is None and not is_offline(env):
+        if not weights.optional and cached_snapshot(weights, env) is None and not is_offline(env):
             with permission_explained(cache := RepoCache(hub_cache(env), weights.repo), env):
                 require_writable(cache)
+
+
+def why_left_out(weights: Weights, env: Mapping[str, str], report: Say = say) -> Finding | None:
+    """The warning that a start does without these weights, if they are optional and cannot be had now.
+
+    Asks the Hub once, and only if they are not cached. Writes nothing.
+    """
+    cache = RepoCache(hub_cache(env), weights.repo)
+    try:
+        if not weights.optional or cached_snapshot(weights, env):
+            return None
+        hub = _hub(cache, env, "the weights", report, patient=False)
+        with permission_explained(cache, env):
+            require_writable(cache)
+            from sparkserve.weights.fetch import check_room
+
+            check_room(cache, (weights.size or 0) - cache.stored_bytes())
+        hub.listing(cache.known_commit(weights.revision) or weights.revision)
+    except Refusal as refusal:
+        reason = refusal.findings[0]
+        return warning(
+            "drafter-left-out", f"Serving without the drafter, more slowly: {reason.message}", reason.fix
+        )
+    return None
 
 
 def ensure_weights(
@@ -70,17 +100,22 @@ def ensure_weights(
         # is held once it is whole, so that the old commit keeps serving until then.
         if not update:
             _hold(cache, weights, manifest.commit, findings, report, afresh=False)
-        _complete(cache, manifest, env, findings, report, repair=repair, rehash=rehash)
-        if has_errors(findings):
-            raise Refusal(*findings)
+        complete = partial(
+            _complete, cache, env=env, findings=findings, report=report, repair=repair, rehash=rehash
+        )
+        if weights.tensors:
+            complete(description_of(manifest))
+        complete(wanted_files(manifest, weights, cache.snapshot(manifest.commit)))
         if update:
             _hold(cache, weights, manifest.commit, findings, report, afresh=True)
-    return Snapshot(weights.repo, manifest.commit, cache.snapshot(manifest.commit), tuple(findings))
+    return Snapshot(
+        weights.repo, manifest.commit, cache.snapshot(manifest.commit), tuple(dict.fromkeys(findings))
+    )
 
 
 def _cached_manifest(cache: RepoCache, weights: Weights) -> Manifest | None:
     commit = cache.known_commit(weights.revision)
-    return cache.manifest(commit) if commit else None
+    return cache.manifest(commit, weights.tensors) if commit else None
 
 
 def _manifest(
@@ -134,7 +169,9 @@ def _complete(
         findings += [_damage(cache, manifest, entry, problem) for entry, problem in state.damaged.items()]
     wanted = [*state.missing, *state.damaged] if repairing else state.missing
     essential = [entry.path for entry in wanted if not is_document(entry.path)]
-    if has_errors(findings) or not wanted or not (essential or repairing):
+    if has_errors(findings):
+        raise Refusal(*findings)
+    if not wanted or not (essential or repairing):
         return
     if repairing:
         for entry, problem in state.damaged.items():
@@ -146,6 +183,8 @@ def _complete(
         if essential:
             raise Refusal(*findings, *refusal.findings) from refusal
         findings += [warning(found.code, found.message, found.fix) for found in refusal.findings]
+    if has_errors(findings):
+        raise Refusal(*findings)
 
 
 def _fetch(

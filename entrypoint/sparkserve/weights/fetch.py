@@ -48,7 +48,7 @@ def _fetch(
         hub.require_route(entry)
     needed = sum(max(entry.size - _size(cache.partial(entry)), 0) for entry in absent)
     if needed:
-        _check_room(cache, needed)
+        check_room(cache, needed)
         report(
             f"Downloading {format_size(needed)} of {cache.repo} at {commit[:12]} into {cache.folder.parent}."
         )
@@ -113,8 +113,8 @@ def _size(path: Path) -> int:
     return os.path.getsize(path) if path.is_file() else 0
 
 
-def _check_room(cache: RepoCache, needed: int) -> None:
-    free = shutil.disk_usage(cache.folder).free
+def check_room(cache: RepoCache, needed: int) -> None:
+    free = shutil.disk_usage(next(filter(os.path.exists, (cache.folder, *cache.folder.parents)))).free
     if free < needed + _SPARE_BYTES:
         raise _no_room(
             cache,

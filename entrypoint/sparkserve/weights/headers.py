@@ -81,17 +81,23 @@ def read_index(folder: Path) -> dict[str, str] | None:
     return weight_map
 
 
-def shard_paths(folder: Path) -> list[Path]:
+def shards_of(index: dict[str, str], prefix: str = "") -> list[str]:
+    """The files that hold the tensors whose names begin with `prefix`."""
+    return sorted({shard for name, shard in index.items() if name.startswith(prefix)})
+
+
+def shard_paths(folder: Path, prefix: str = "") -> list[Path]:
     """The files that vLLM would load: the index's, or else every safetensors file in the folder."""
     index = read_index(folder)
     if index is None:
         return sorted(folder.glob("*.safetensors"))
-    return [folder / name for name in sorted(set(index.values()))]
+    return [folder / name for name in shards_of(index, prefix)]
 
 
-def read_tensors(folder: Path) -> dict[str, TensorInfo]:
-    """Every tensor of a checkpoint, by name."""
-    return {name: tensor for path in shard_paths(folder) for name, tensor in read_header(path).items()}
+def read_tensors(folder: Path, prefix: str = "") -> dict[str, TensorInfo]:
+    """The tensors of a checkpoint whose names begin with `prefix`, by name."""
+    headers = map(read_header, shard_paths(folder, prefix))
+    return {name: tensor for header in headers for name, tensor in header.items() if name.startswith(prefix)}
 
 
 def _raw_header(path: Path) -> tuple[bytes, int]:

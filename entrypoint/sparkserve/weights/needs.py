@@ -2,16 +2,24 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sparkserve.plan.launch import flag_value, json_flag
-from sparkserve.plan.sizes import ENGRAM, on_disk_bytes
+from sparkserve.plan.sizes import ENGRAM, SPECULATION, on_disk_bytes
 from sparkserve.recipes import schema
 from sparkserve.weights.source import Weights
 
 
 def _source(weights: schema.Weights, revision: str | None = None) -> Weights:
     size = round(weights.size_gb * 1e9) if weights.size_gb else None
-    return Weights(weights.repo, revision or weights.revision, size, tuple(weights.exclude))
+    return Weights(
+        weights.repo,
+        revision or weights.revision,
+        size,
+        tuple(weights.exclude),
+        weights.tensors or "",
+        weights.optional,
+    )
 
 
 def weights_of(recipe: schema.Recipe, argv: Sequence[str] = ()) -> list[Weights]:
@@ -20,8 +28,12 @@ def weights_of(recipe: schema.Recipe, argv: Sequence[str] = ()) -> list[Weights]
     wanted = (
         [] if local or not recipe.model.download else [_source(recipe.model, flag_value(argv, "--revision"))]
     )
-    if recipe.drafter and recipe.drafter.download and not recipe.drafter.repo.startswith("/"):
-        wanted.append(_source(recipe.drafter))
+    drafter = recipe.drafter
+    if not (drafter and drafter.download) or drafter.repo.startswith("/"):
+        return wanted
+    if not (drafter.optional and argv) or json_flag(argv, SPECULATION).get("model") == drafter.repo:
+        # Nodes that each decided for themselves might disagree.
+        wanted.append(replace(_source(drafter), optional=drafter.optional and "--nnodes" not in argv))
     return wanted
 
 

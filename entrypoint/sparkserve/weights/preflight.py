@@ -40,17 +40,18 @@ def check_checkpoint(
     hf_overrides: Mapping[str, Any] | None = None,
     budget: int | None = None,
     mods: Iterable[Mod] = (),
+    part: str = "",
 ) -> list[Finding]:
     """Find what would keep vLLM from loading the checkpoint. Of the weights it reads headers only.
 
     `quantizations` are the methods that the engine and its mods know, and `quantization` is the value of
     `--quantization`. `budget` is the memory, in bytes over all nodes, that vLLM may use, plus whatever a
-    mod keeps on disk.
+    mod keeps on disk. With `part`, only the tensors whose names begin so must be there.
     """
     if unusable := _folder_problem(folder):
         return [unusable]
     names = sorted(os.listdir(folder))
-    tensors, damage = _read_shards(folder, names)
+    tensors, damage = _read_shards(folder, names, part)
     findings = [*_dangling_links(folder, names), *damage]
     try:
         config = read_json(folder / next(name for name in CONFIG_NAMES if name in names))
@@ -95,9 +96,11 @@ def _dangling_links(folder: Path, names: Iterable[str]) -> list[Finding]:
     return [_damaged(CheckpointError.unreadable(link, FileNotFoundError())) for link in links]
 
 
-def _read_shards(folder: Path, names: Collection[str]) -> tuple[dict[str, TensorInfo], list[Finding]]:
+def _read_shards(
+    folder: Path, names: Collection[str], part: str
+) -> tuple[dict[str, TensorInfo], list[Finding]]:
     try:
-        index = read_index(folder)
+        index = {name: shard for name, shard in (read_index(folder) or {}).items() if name.startswith(part)}
     except CheckpointError as problem:
         return {}, [_damaged(problem)]
     present = [name for name in names if name.endswith(".safetensors")]

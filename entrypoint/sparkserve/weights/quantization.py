@@ -40,7 +40,7 @@ def check_quantization(
     declared = _declared(folder, config)
     effective = _overridden(declared, overrides)
     # A mod's method may claim any checkpoint. Its own check decides.
-    if not effective or _mod_providing(requested):
+    if not effective or mod_providing(requested):
         return []
     if isinstance(effective, dict):
         problem = _problem(effective, declared, config, known, requested, overrides)
@@ -77,7 +77,7 @@ def _problem(
     if requested == "humming" or str(config.get("model_type")).startswith("inkling"):
         return None
     if known is not None and method not in known and method != "auto-round":
-        mod = _mod_providing(method)
+        mod = mod_providing(method)
         fix = (
             f"Add `{mod}` to the recipe's mods."
             if mod
@@ -149,7 +149,8 @@ def _override_fix(section: Mapping[str, Any], overrides: Mapping[str, Any]) -> s
     return f"Start vLLM with: --hf-overrides {shlex.quote(value)}"
 
 
-def _mod_providing(method: str | None) -> str | None:
+def mod_providing(method: str | None) -> str | None:
+    """The mod that adds this quantization method to vLLM."""
     providers = (mod.name for mod in known_mods().values() if method in mod.provides.get("quantization", ()))
     return next(providers, None)
 

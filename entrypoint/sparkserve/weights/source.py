@@ -23,6 +23,10 @@ class Weights:
     """The expected size of the download in bytes."""
     exclude: tuple[str, ...] = ()
     """Shell-style patterns of files to leave on the Hub."""
+    tensors: str = ""
+    """How the wanted tensors' names begin. If set, only their shards and `config.json` are fetched."""
+    optional: bool = False
+    """Whether a start may do without them."""
 
     def __post_init__(self) -> None:
         if not _REPO.fullmatch(self.repo):

@@ -9,6 +9,7 @@ from sparkserve.cli.main import main
 from sparkserve.models.footprint import CPU_PROCESSES, SPARK_BYTES, node_bytes
 from sparkserve.recipes.catalogue import STARTER, catalogue
 from sparkserve.recipes.listing import summaries
+from sparkserve_mods.packed_kv.formats import KVARN, NVFP4, TAIL, token_bytes
 from tests.support.described_models import BERT, LLAMA_70B, QWEN3_8B, errors, reported, write_model
 from tests.support.planning import ARCH, plan
 
@@ -162,3 +163,34 @@ def test_a_long_prompt_does_not_stall_the_other_users(tmp_path, name):
 def test_that_cap_is_left_out_of_a_shorter_context_as_vllm_would_refuse_it(tmp_path):
     argv = plan(tmp_path, "gpt-oss-120b", e={"MAX_MODEL_LEN": "1K"}).accepted().nodes[0].argv
     assert "--long-prefill-token-threshold" not in argv
+
+
+_M3 = {"architectures": ["MiniMaxM3SparseForCausalLM"], "num_hidden_layers": 60, "num_key_value_heads": 4}
+_M3 |= {"index_head_dim": 128, "layer_types": ["full_attention"] * 3 + ["minimax_m3_sparse"] * 57}
+_PACKED = {"attention-backend": "PACKED_KV", "max-num-seqs": 2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cache", "index", "each", "tails"),
+    [
+        ({}, "nvfp4", None, 36 * 8 * token_bytes(NVFP4, 128), 0),
+        ({}, KVARN, None, 36 * 8 * token_bytes(KVARN, 128), 2 * 36 * 8 * TAIL * 512),
+        ({"head_dim": 64}, KVARN, None, 36 * 8 * token_bytes(KVARN, 64), 2 * 36 * 8 * TAIL * 256),
+        (_M3, "fp8", "fp8", 60 * 4 * 256 + 57 * 128, 0),
+        (_M3, "nvfp4", "nvfp4", 60 * 4 * token_bytes(NVFP4, 128) + 57 * 72, 0),
+        (_M3, KVARN, "nvfp4", 60 * 4 * token_bytes(KVARN, 128) + 57 * 72, 2 * 60 * 4 * TAIL * 512),
+    ],
+)
+def test_a_recipes_packed_cache_and_index_keys_are_counted(
+    tmp_path, capsys, changes, cache, index, each, tails
+):
+    folder = write_model(tmp_path / "m", QWEN3_8B | changes | {"max_position_embeddings": 2**26})
+    args = {"kv-cache-dtype": cache} | ({} if cache == "fp8" else _PACKED)
+    args |= {"attention-config": {"indexer_kv_dtype": index}} if index else {}
+    mods = ["packed-kv", "minimax-m3-packed-kv"] if index else ["packed-kv"]
+    recipe = recipe_for(folder, mods=mods, args=args)
+    _, report = reported(capsys, "fit", recipe, "--context", 1000)
+    assert report["kv_bytes"] == 1024 * each
+    assert report["max_context"] == (report["layouts"][0]["cache_bytes"] - tails) // each // 128 * 128
+    assert main(["fit", str(recipe)]) == 0
+    assert f"{each:,} in {cache}" in capsys.readouterr().out

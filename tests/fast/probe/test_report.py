@@ -22,7 +22,7 @@ from tests.support.planning import plan
 from tests.support.serving import ROOT
 
 K2 = "deepseek-v4-flash-exl3-k2"
-KERNELS = (ROOT / "benchmarks/moe/h100.json").read_text()
+KERNELS = (ROOT / "benchmarks/moe/h200.json").read_text()
 
 
 def report(*statuses):
@@ -32,12 +32,14 @@ def report(*statuses):
 
 def record(folder, recipe=K2, **settings):
     launch = plan(folder, recipe, e=settings).accepted()
-    return Record.model_construct(recipe=launch.recipe, argv=launch.nodes[0].argv, nodes=())
+    node = launch.nodes[0]
+    return Record.model_construct(recipe=launch.recipe, argv=node.argv, env=node.env, nodes=())
 
 
-def decoding(speed, tokens_a_step=None):
+def decoding(speed, tokens_a_step=None, acceptance=None):
     measured = benchmark([speed])
-    result = measured.results[0].model_copy(update={"spec_acceptance_length": tokens_a_step})
+    drafts = {"spec_acceptance_length": tokens_a_step, "spec_acceptance_rate": acceptance}
+    result = measured.results[0].model_copy(update=drafts)
     results = [result, result.model_copy(update={"concurrency": 4})]
     return measured.model_copy(update={"results": results})
 
@@ -63,8 +65,11 @@ def test_everything_passed_only_if_nothing_was_skipped(made, verdict):
 
 def test_speed_is_set_against_the_bytes_of_a_step(tmp_path):
     [step] = (budget := against_budget(decoding(52.5, 4.2), record(tmp_path), None)).steps
-    assert (step.limit_tok_s, round(step.share, 2)) == (pytest.approx(4.2 * 227 / 16), 0.88)
+    assert (step.limit_tok_s, round(step.share, 2)) == (pytest.approx(4.2 * 227 / 14.7), 0.81)
     assert not list(budget.findings()) and "another GB10" in budget.markdown()
+
+    [cut] = against_budget(decoding(26, 1.8, acceptance=0.4), record(tmp_path), None).steps
+    assert cut.step_gb == pytest.approx(11.2 + 3.5 / 4)  # two tokens were verified in a step
 
     plain = against_budget(decoding(10), record(tmp_path, DSPARK_TOKENS="0"), 188)
     assert plain.steps[0].limit_tok_s == pytest.approx(20) and "this machine" in plain.markdown()
@@ -75,6 +80,7 @@ def test_speed_is_set_against_the_bytes_of_a_step(tmp_path):
     ("options", "tokens_a_step", "reason"),
     [
         ({"DSPARK_TOKENS": "3"}, 2, "number of drafted"),
+        ({"DENSE_BITS": "6"}, 2, "its own DENSE_BITS"),
         ({"MODEL_PATH": "/other"}, 2, "its own weights"),
         ({"recipe": "demo"}, None, "states none"),
         ({}, None, "tokens a step"),
@@ -88,7 +94,7 @@ def test_a_budget_that_does_not_apply_is_not_used(tmp_path, options, tokens_a_st
 def test_the_kernels_results_are_kept_whole_and_a_failure_has_its_cause():
     run, findings = read_kernel_run(0, KERNELS, "")
     assert (run.model_dump(), findings) == (json.loads(KERNELS), [])
-    assert "| EXL3, uniform   | 40 (30%)" in run.markdown()
+    assert "| K2, uniform     | 39 (22%)" in run.markdown()
     run, [wrong] = read_kernel_run(1, KERNELS, "EXL3, 1 rows\nOur EXL3 kernels are 0.3 off")
     assert run and "0.3 off" in wrong.message
     assert read_kernel_run(0, "", "")[1][0].code == "kernel-benchmark-failed"

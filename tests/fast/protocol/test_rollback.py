@@ -22,6 +22,8 @@ FIRST_MODS = {
     *("cpu-engine", "eagle3-int4-embedding", "engram-disk", "exl3", "hybrid-iq2"),
     *("minimax-m3-indexer", "minimax-m3-reasoning"),
 }
+NEEDED_LATER_MODS = {"packed-kv", "minimax-m3-packed-kv"}
+"""Recipes that came after the first release cannot be served without these, so its image must refuse them."""
 FIRST_MODULES = re.compile(
     r"sampling|topk|norm|page|gemm(-fp8|-fp4|-mxfp8)?|quantize-(fp4|mxfp8)|fused-moe|sparse-mla"
     r"|attention-(64|128|256)-(bf16|fp8)"
@@ -59,7 +61,7 @@ def test_the_first_image_can_read_each_spec_and_todays_loses_nothing(tmp_path, n
     spec = spec_of(tmp_path, name, e={"HOST_RESERVE_GIB": "6", "MAX_RESTARTS": "2"})
     sent = json.loads(spec.encode())
     FIRST_RECIPE.validate(sent["recipe"])
-    assert set(sent["recipe"].get("mods", ())) <= FIRST_MODS
+    assert set(sent["recipe"].get("mods", ())) <= FIRST_MODS | NEEDED_LATER_MODS
     assert all(map(FIRST_MODULES.fullmatch, sent["recipe"].get("warmup", ())))
     assert sent["supervision"] == {"max_restarts": 2}
     assert NodeSpec.decode(spec.encode()).model_dump() == spec.model_dump()

@@ -1,4 +1,4 @@
-"""The three recipes through `sparkserve run --dry-run`."""
+"""The largest recipes through `sparkserve run --dry-run`."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from sparkserve.base.paths import project_root
 from sparkserve.cli.main import main
 
 M3, M3_EAGLE, V41 = "minimax-m3-2x", "minimax-m3-eagle3-2x", "deepseek-v4.1-flash-4x"
+NVFP4, KVARN = "minimax-m3-nvfp4-2x", "minimax-m3-kvarn-2x"
 
 
 @pytest.fixture
@@ -68,7 +69,41 @@ def test_thinking_mode_is_a_setting(dry_run, recipe):
 )
 def test_the_forks_caches_are_refused_with_the_way_to_get_them(dry_run, words):
     [text] = dry_run(M3_EAGLE, 2, "--", *words.split())[1].values()
-    assert "stock vLLM lacks" in text and "image built from their repository" in text
+    assert "stock vLLM lacks" in text and NVFP4 in text and KVARN in text
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words", "cache", "drafts"),
+    [
+        (NVFP4, "", "nvfp4", 3),
+        (KVARN, "", "kvarn_k4v2_g128", 0),
+        (KVARN, "-e DRAFT_TOKENS=2", "kvarn_k4v2_g128", 2),
+    ],
+)
+def test_minimax_with_a_packed_cache(dry_run, recipe, words, cache, drafts):
+    nodes, errors = dry_run(recipe, 2, *words.split())
+    assert errors == {} and len(nodes) == 2
+    for node in nodes:
+        assert (flag(node, "--kv-cache-dtype"), flag(node, "--attention-backend")) == (cache, "PACKED_KV")
+        assert ("--speculative-config" in node["argv"]) == bool(drafts)
+        assert (
+            not drafts or json.loads(flag(node, "--speculative-config"))["num_speculative_tokens"] == drafts
+        )
+
+
+@pytest.mark.parametrize(
+    ("words", "fix"),
+    [
+        ("--kv-cache-dtype fp8", "Set --kv-cache-dtype to nvfp4 or kvarn_k4v2_g128"),
+        ("--kv-cache-dtype nvfp4_4over6", "Set --kv-cache-dtype to nvfp4 or kvarn_k4v2_g128"),
+        ("--attention-backend TRITON_ATTN", "Set --attention-backend PACKED_KV"),
+        ("-ac.indexer_kv_dtype fp8", "Set indexer_kv_dtype to nvfp4"),
+        ("--kv-cache-dtype fp8 --attention-backend TRITON_ATTN", "Set indexer_kv_dtype to fp8"),
+    ],
+)
+@pytest.mark.parametrize("recipe", [NVFP4, KVARN])
+def test_half_a_packed_cache_is_refused(dry_run, recipe, words, fix):
+    assert fix in dry_run(recipe, 2, "--", *words.split())[1]["flag-conflict"]
 
 
 def test_deepseek_fits_four_nodes_with_the_tables_on_disk(dry_run):

@@ -17,7 +17,7 @@ def test_the_server_is_down_for_the_benchmark_and_then_back(monkeypatch, capsys,
     def benchmark(*_):
         if interrupted:
             raise KeyboardInterrupt
-        return 0, (ROOT / "benchmarks/moe/h100.json").read_text(), ""
+        return 0, (ROOT / "benchmarks/moe/h200.json").read_text(), ""
 
     spark = (ROOT / "tests/data/doctor/spark.txt").read_text()
     checkup = partial(full_checkup, runner=lambda *_: spark, load=False, paths=["~"])

@@ -1,7 +1,7 @@
 """Measured decode speed beside the speed at which the memory could deliver a step's bytes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from sparkserve.base.findings import Finding, warning
@@ -15,6 +15,7 @@ GB10_READ_GB_S = 227.0
 """Measured by Entrpi/ds4-on-spark with its bench/bw_bench.cu. The nominal rate is 273."""
 # Our choice, well under the 84% and more that other engines' published speeds come to.
 _LOWEST_USUAL_SHARE = 0.6
+_DEFAULT_SAVINGS = {"SPARKSERVE_DENSE_BITS": "8", "SPARKSERVE_LEAN_STEP": "1"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Step:
     tokens_a_step: float
     limit_tok_s: float
     share: float
+    step_gb: float | None = None
+    """For the length to which this case's drafts were cut."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Budget:
             (
                 step.case,
                 f"{step.tokens_a_step:.2f}",
+                f"{step.step_gb or self.step_gb:.1f}",
                 *(number("decode_tok_s", speed) for speed in (step.decode_tok_s, step.limit_tok_s)),
                 f"{step.share:.0%}",
             )
@@ -53,9 +57,10 @@ class Budget:
         source = "on this machine" if self.read_measured_here else "on another GB10 (Entrpi/ds4-on-spark)"
         method = (
             f"By the recipe, a step with {self.drafted} drafted tokens reads {self.step_gb:g} GB, without "
-            f"the KV cache. The limit is that at {self.read_gb_s:.0f} GB/s, as measured {source}."
+            f"the KV cache. The limit is a step's GB at {self.read_gb_s:.0f} GB/s, as measured {source}."
         )
-        return f"{table(('case', 'tokens a step', 'decode tok/s', 'limit tok/s', 'share'), rows)}\n\n{method}"
+        head = ("case", "tokens a step", "GB a step", "decode tok/s", "limit tok/s", "share")
+        return f"{table(head, rows)}\n\n{method}"
 
 
 def _drafted(record: Record) -> int | None:
@@ -69,6 +74,14 @@ def _drafted(record: Record) -> int | None:
     return count if isinstance(count, int) else None
 
 
+def _step_gb(stated: Mapping[int, float], drafted: int, tokens: float, acceptance: float | None) -> float:
+    """Drafts may have been cut. Their mean length then lies between the figures for one token and for all."""
+    if drafted < 2 or 1 not in stated or not acceptance:
+        return stated[drafted]
+    verified = (tokens - 1) / acceptance
+    return stated[1] + (stated[drafted] - stated[1]) * (verified - 1) / (drafted - 1)
+
+
 def against_budget(benchmark: Benchmark, record: Record, read_gb_s: float | None) -> Budget:
     """Compare the cases of one stream with the recipe's byte budget. Raises `Skipped` where none applies."""
     model, drafted = record.recipe.model, _drafted(record)
@@ -76,17 +89,18 @@ def against_budget(benchmark: Benchmark, record: Record, read_gb_s: float | None
         raise Skipped("the recipe states none")
     if record.argv[2:3] != (model.repo,) or len(record.nodes) > 1:
         raise Skipped("the recipe's is for its own weights on one Spark")
-    step_gb = next((each.gb for each in model.byte_budget if each.drafted == drafted), None)
-    if step_gb is None or drafted is None:
+    if any(record.env.get(name, default) != default for name, default in _DEFAULT_SAVINGS.items()):
+        raise Skipped("the recipe's is for its own DENSE_BITS and LEAN_STEP")
+    stated = {each.drafted: each.gb for each in model.byte_budget}
+    if drafted is None or drafted not in stated:
         raise Skipped("the recipe states none for this number of drafted tokens")
     rate, steps = read_gb_s or GB10_READ_GB_S, []
     for result in benchmark.results:
         tokens = result.spec_acceptance_length if drafted else 1.0
         if result.concurrency == 1 and result.decode_tok_s and tokens:
-            limit = tokens * rate / step_gb
-            steps.append(
-                Step(str(result.case), result.decode_tok_s, tokens, limit, result.decode_tok_s / limit)
-            )
+            step_gb = _step_gb(stated, drafted, tokens, result.spec_acceptance_rate)
+            speed, limit = result.decode_tok_s, tokens * rate / step_gb
+            steps.append(Step(str(result.case), speed, tokens, limit, speed / limit, step_gb))
     if not steps:
         raise Skipped("no case gave one stream's speed and its tokens a step")
-    return Budget(step_gb, drafted, rate, read_gb_s is not None, steps)
+    return Budget(stated[drafted], drafted, rate, read_gb_s is not None, steps)

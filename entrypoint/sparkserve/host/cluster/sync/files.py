@@ -13,6 +13,7 @@ from sparkserve.weights.cache import RepoCache, snapshot_manifest
 from sparkserve.weights.ensure import cached_snapshot
 from sparkserve.weights.manifest import Manifest
 from sparkserve.weights.needs import weights_of
+from sparkserve.weights.part import wanted_files
 from sparkserve.weights.source import Snapshot, Weights, hub_cache
 from sparkserve.weights.verify import stamp_name
 
@@ -81,9 +82,9 @@ def flag_file_copies(launch: Launch, node: NodePlan, site: Site) -> dict[Path, P
 
 def _from_cache(weights: Weights, snapshot: Snapshot, env: Mapping[str, str], site: Site) -> FileSet:
     there = RepoCache(site.hub_cache, weights.repo)
-    present = snapshot_manifest(snapshot)
+    present = snapshot_manifest(snapshot, weights.tensors)
     items = []
-    for entry in present.without(weights.exclude).files:
+    for entry in wanted_files(present, weights, snapshot.folder).files:
         name, source = stamp_name(snapshot.commit, entry), snapshot.folder / entry.path
         path = there.snapshot(snapshot.commit) / entry.path
         if digest := entry.digest:
@@ -92,7 +93,7 @@ def _from_cache(weights: Weights, snapshot: Snapshot, env: Mapping[str, str], si
             )
         else:
             items.append(_plain(name, source, path, there.records))
-    listing = RepoCache(hub_cache(env), weights.repo).manifest(snapshot.commit) or present
+    listing = RepoCache(hub_cache(env), weights.repo).manifest(snapshot.commit, weights.tensors) or present
     return FileSet(weights.repo, there.folder, tuple(items), there.records, Origin(weights.revision, listing))
 
 
