@@ -8,6 +8,7 @@ from sparkserve.base.entries import shown
 from sparkserve.base.findings import Refusal
 from sparkserve.cli.options import add_settings_options, request_from
 from sparkserve.cli.output import print_findings, print_json, print_table, printable
+from sparkserve.engines.known import ENGINES
 from sparkserve.flags.values import as_text
 from sparkserve.models.checks import with_model_checks
 from sparkserve.plan.arguments import GENERAL_FLAGS
@@ -96,7 +97,7 @@ def _setting(name: str, loaded: LoadedRecipe, resolved: Resolved, node: NodePlan
         value, source = _planned(flag, node), loaded.document.where("args", written[0])
     elif flag:
         value = _planned(flag, node)
-        source = _DEFAULT if value else "left to vLLM"
+        source = _DEFAULT if value else f"left to {ENGINES[loaded.recipe.engine].title}"
     else:
         value, source = None if FIELDS[name].default is None else as_text(FIELDS[name].default), _DEFAULT
     return Row(name, value and shown(name, value), source, _meaning(name, declared))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sparkserve.base.console import Say, format_size
 from sparkserve.base.findings import Finding, Refusal, has_errors, refuse
+from sparkserve.engines.known import ENGINES
 from sparkserve.host import compose
 from sparkserve.host.checks import check_model_folder, check_weights_cache, needs_of
 from sparkserve.host.doctor.checkup import before_start
@@ -85,8 +86,8 @@ def _check_fit(launch: Launch, weights: Weights, say: Say) -> None:
     if size > budget:
         raise refuse(
             "weights-do-not-fit",
-            f"{weights.repo} has {format_size(size)} of weights, and vLLM may use {format_size(budget)} "
-            f"on {nodes} {'nodes' if nodes > 1 else 'node'}",
+            f"{weights.repo} has {format_size(size)} of weights, and {ENGINES[launch.recipe.engine].title} "
+            f"may use {format_size(budget)} on {nodes} {'nodes' if nodes > 1 else 'node'}",
             "Use more nodes (-n HEAD,WORKER), raise GPU_MEMORY_UTILIZATION, or choose smaller weights.",
         )
 

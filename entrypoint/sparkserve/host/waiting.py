@@ -29,7 +29,7 @@ def await_supervisor(started: Started, last_words: Callable[[], str | None]) -> 
     deadline = time.monotonic() + SUPERVISOR_PATIENCE
     while _own_state(started) is None:
         if (words := last_words()) is not None and _own_state(started) is None:
-            message = f"the entrypoint ended before it started vLLM:\n{words.strip()}"
+            message = f"the entrypoint ended before it started the engine:\n{words.strip()}"
             raise refuse("entrypoint-failed", message, "Remove the cause above, then start again.")
         if time.monotonic() > deadline:
             message = f"the entrypoint has written nothing to {started.folder} in {SUPERVISOR_PATIENCE} s"

@@ -156,6 +156,6 @@ def check_fit(arguments: Arguments) -> Iterator[Finding]:
     yield error(
         "weights-do-not-fit",
         f"the weights need {total:.1f} GiB / {nodes} = {each:.1f} GiB on each, "
-        f"and vLLM may use {share:g} x {SPARK_MEMORY_GIB} GiB = {budget:.1f} GiB",
+        f"and {arguments.table.engine.title} may use {share:g} x {SPARK_MEMORY_GIB} GiB = {budget:.1f} GiB",
         fix,
     )

@@ -80,10 +80,15 @@ class State:
     """The key of `routes.ROUTES` at which the model answered. An earlier release's supervisor gives none."""
     memory_floor_mib: int | None = None
     """The memory guard's floor, once a boot has begun. 0 means that the guard is off."""
+    engine_title: str = "vLLM"
+    """The engine's name in messages. An earlier release's supervisor gives none."""
 
     @property
     def healthy(self) -> bool:
         return self.alive and self.status == "ready"
+
+    def phase_words(self, phase: str) -> str:
+        return PHASES.get(phase, phase).replace("vLLM", self.engine_title)
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -178,7 +183,7 @@ def describe(state: State, now: float | None = None) -> str:
         return f"ready for {elapsed}" + (f" (restarts: {state.restarts})" if state.restarts else "")
     if not state.phase:
         return f"{state.status}, {elapsed}"
-    line = f"{state.status}: {PHASES.get(state.phase, state.phase)}, {duration(now - state.phase_since)}"
+    line = f"{state.status}: {state.phase_words(state.phase)}, {duration(now - state.phase_since)}"
     if state.phase in state.last_times:
         line += f" (last boot: {duration(state.last_times[state.phase])})"
     line += f"; {elapsed} in all"

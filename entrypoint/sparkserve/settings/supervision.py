@@ -14,7 +14,7 @@ class Supervision(BaseModel):
     )
 
     boot_timeout: float = Field(
-        default=5400, gt=0, description="Seconds from starting vLLM to being ready, at most."
+        default=5400, gt=0, description="Seconds from starting the engine to being ready, at most."
     )
     hang_timeout: float = Field(
         default=600, gt=0, description="Seconds without any progress after which a server counts as hung."
@@ -32,10 +32,12 @@ class Supervision(BaseModel):
         default=3600, gt=0, description="Seconds of serving after which earlier restarts no longer count."
     )
     stop_timeout: float = Field(
-        default=8, ge=0, description="Seconds that vLLM gets to exit before it is killed."
+        default=8, ge=0, description="Seconds that the engine gets to exit before it is killed."
     )
     memory_guard_mib: int = Field(
-        default=512, ge=0, description="Stop vLLM when the host has fewer MiB available. 0 turns this off."
+        default=512,
+        ge=0,
+        description="Stop the engine when the host has fewer MiB available. 0 turns this off.",
     )
     memory_guard_seconds: float = Field(
         default=3, ge=0, description="Seconds that memory must stay low before the guard acts."

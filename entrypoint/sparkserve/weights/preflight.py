@@ -133,7 +133,8 @@ def _fit(folder: Path, tensors: Mapping[str, TensorInfo], budget: int) -> list[F
     return [
         error(
             "weights-too-large",
-            f"The weights in {folder} take {format_size(size)}, but vLLM may use only {format_size(budget)}",
+            f"The weights in {folder} take {format_size(size)}, "
+            f"but the engine may use only {format_size(budget)}",
             "Raise GPU_MEMORY_UTILIZATION, use more nodes, or choose a smaller quantization of the model.",
         )
     ]

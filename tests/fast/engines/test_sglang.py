@@ -1,5 +1,6 @@
 """Plans for SGLang, and what is read of its log and its metrics."""
 
+import json
 import shlex
 
 import pytest
@@ -10,6 +11,7 @@ from sparkserve.flags.table import SGLANG_TABLE_FILE
 from sparkserve.plan.convert import convert
 from sparkserve.plan.image_choice import Engine
 from sparkserve.plan.launch import flag_value, meeting_point
+from sparkserve.protocol.state import State, describe, parse_state
 from sparkserve.recipes.catalogue import load_recipe
 from sparkserve.watch.figures import parse_reading
 from tests.support.planning import codes, command, only, plan
@@ -147,3 +149,24 @@ def test_its_failures_are_named(error, code):
         "[2026-01-01 00:00:00] Received sigquit from a child process. It usually means the child failed.\n"
     )
     assert diagnoser.cause().finding.code == code
+
+
+def test_a_new_boot_ends_the_errors_of_the_last():
+    diagnoser = Diagnoser()
+    diagnoser.feed("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.\n")
+    assert diagnoser.cause()
+    diagnoser.feed("[sparkserve] Phase: starting SGLang (at 0s)\n")
+    assert diagnoser.cause() is None
+
+
+def test_the_status_names_the_engine_and_an_older_state_still_opens():
+    stored = State("mine", phase="start", alive=True, engine_title="SGLang").as_json()
+    assert describe(parse_state(json.dumps(stored)), now=3).startswith("starting: starting SGLang, 3s")
+    del stored["engine_title"]
+    assert describe(parse_state(json.dumps(stored)), now=3).startswith("starting: starting vLLM, 3s")
+
+
+def test_weights_that_do_not_fit_are_refused_in_its_name(tmp_path):
+    text = RECIPE.replace("{repo: a/b}", "{repo: a/b, size_gb: 200}")
+    [refusal] = plan(tmp_path, text, image=SEEN).findings
+    assert (refusal.code, "SGLang may use" in refusal.message) == ("weights-do-not-fit", True)

@@ -115,7 +115,9 @@ def test_it_serves_behind_the_key_and_comes_back_after_a_crash(owner, image):
         statuses = {path: requests.get(start.url + path, timeout=60).status_code for path in paths}
         assert {path for path, status in statuses.items() if status != 401} == {"/health"}
         processes = docker("top", owner.container, "-o", "pid,args")
-        assert KEY not in processes + owner.run("logs").stdout
+        log = owner.run("logs").stdout
+        assert KEY not in processes + log
+        assert "Phase: starting SGLang" in log and "starting vLLM" not in log
 
         refused = owner.run("run", owner.recipe, "--dry-run", "--", "--enforce-eager", status=1)
         assert f"SGLang {VERSION} has no flag" in refused.stdout + refused.stderr

@@ -12,10 +12,12 @@ from sparkserve.container.diagnosis.course import BANNERS, CLUES, MILESTONES, ST
 from sparkserve.container.diagnosis.lines import MAX_LINE, MAX_PROCESSES, Line, parse_line, unwrapped
 from sparkserve.container.diagnosis.signatures import Need, Signature, signatures
 from sparkserve.container.diagnosis.tracebacks import ABORT, HEADER, Raised, Tracebacks
+from sparkserve.engines.known import ENGINES
 
 OWN_PREFIX = "[sparkserve] "
 """Starts each line that the supervisor adds to a log."""
 
+_BOOT_BEGINS = tuple(f"Phase: starting {engine.title}" for engine in ENGINES.values())
 _CONTEXT = 6000
 _BLOCK = 1 << 16
 _CLUES = ("Error", "Exception", "exception", OWN_PREFIX, HEADER, ABORT, *CLUES)
@@ -199,7 +201,7 @@ class Diagnoser:
 
         The supervisor knows things that vLLM's output does not show, such as why it stopped the engine.
         """
-        if line.startswith("Phase: starting vLLM"):
+        if line.startswith(_BOOT_BEGINS):
             self.forget_errors()
             self._verdict, self._course, self._of_earlier_run = [], Course(), None
         elif found := _OWN_ERROR.match(line):

@@ -64,7 +64,7 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
     parts = {
         "weights": weights,
         "KV cache": cache,
-        "vLLM's overhead": processes + WORKING,
+        f"{job.engine.title}'s overhead": processes + WORKING,
         "the host's reserve": reserve,
     }
     needed = sum(part for part in parts.values() if part)
@@ -100,7 +100,7 @@ def judge(job: Job, weights: int | None, supply: Supply) -> Verdict:
     message = (
         f"GPU_MEMORY_UTILIZATION is lowered from {share:g} to {fitting:g} "
         f"({format_size(fitting * supply.total)}) for this boot: {free}, "
-        f"and vLLM's processes take {format_size(processes)}"
+        f"and {job.engine.title}'s processes take {format_size(processes)}"
     )
     if reserve:
         message += f"; the host keeps {format_size(reserve)}"
@@ -152,7 +152,11 @@ def admit(
         if job.memory_check == "fit" or refusal.findings[0].code == _SHORT:
             raise
         # Another image may set its driver up in its own command.
-        report(warning("memory-unchecked", refusal.findings[0].message, "Nothing, if vLLM starts."))
+        report(
+            warning(
+                "memory-unchecked", refusal.findings[0].message, f"Nothing, if {job.engine.title} starts."
+            )
+        )
         return job.argv
     if not early:
         report(verdict.summary)

@@ -25,7 +25,7 @@ from sparkserve.container.supervisor.probe import Probe
 from sparkserve.container.supervisor.processes import Family
 from sparkserve.container.supervisor.rehearsal import Rehearsal
 from sparkserve.plan.launch import flag_value
-from sparkserve.protocol.state import PHASES, duration
+from sparkserve.protocol.state import duration
 
 _WEIGHTS_VARIABLES = ("SPARKSERVE_WEIGHTS", "SPARKSERVE_DRAFTER_WEIGHTS")
 """A job's `prepare` names the folders that the engine will load in these."""
@@ -91,7 +91,8 @@ class Boot:
         self._diagnoser = Diagnoser(lacking=_lacking(job, env))
         share = flag_value(job.argv, "--gpu-memory-utilization") if job.memory_check != "off" else None
         guarding = for_share(job.tunables, float(share)) if share else job.tunables
-        self._guard, journal.state.memory_floor_mib = MemoryGuard(guarding), guarding.memory_guard_mib
+        self._guard = MemoryGuard(guarding, guarded=job.engine.title)
+        journal.state.memory_floor_mib = guarding.memory_guard_mib
         self._probe: Probe | None = None
         self._rehearsal = None
         if job.warm_up and job.tunables.warm_up_requests:
@@ -224,7 +225,8 @@ class Boot:
         if now - self._started_at > self._supervision.boot_timeout:
             return error(
                 "boot-timeout",
-                f"no answer after {duration(now - self._started_at)}; the last phase was: {PHASES[phase]}",
+                f"no answer after {duration(now - self._started_at)}; "
+                f"the last phase was: {self._journal.state.phase_words(phase)}",
                 f"If the log shows steady work, raise BOOT_TIMEOUT (now {self._supervision.boot_timeout:g}) "
                 "in .env. Compiled kernels are kept, so the next boot gets further.",
             )

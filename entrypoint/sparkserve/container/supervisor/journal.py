@@ -11,7 +11,7 @@ from pathlib import Path
 from sparkserve.base.findings import Finding, warning
 from sparkserve.container.diagnosis.explain import OWN_PREFIX
 from sparkserve.container.supervisor.store import BootLog, write_state
-from sparkserve.protocol.state import PHASES, State, Status, duration
+from sparkserve.protocol.state import State, Status, duration
 
 _STDOUT = 1
 _MAX_FINDINGS = 20
@@ -88,7 +88,9 @@ class Journal:
             self._leave_phase()
             state.phase, state.phase_since = phase, time.time()
             guide = f"; last boot: {duration(state.last_times[phase])}" if phase in state.last_times else ""
-            self.say(f"Phase: {PHASES[phase]} (at {duration(time.time() - state.status_since)}{guide})")
+            self.say(
+                f"Phase: {state.phase_words(phase)} (at {duration(time.time() - state.status_since)}{guide})"
+            )
             self.save()
 
     def _leave_phase(self) -> None:

@@ -55,6 +55,7 @@ def _run(job: Job, refused: Sequence[Finding]) -> int:
         started_at=now,
         status_since=now,
         pid=os.getpid(),
+        engine_title=job.engine.title,
         rank=job.rank,
         nodes=job.nodes,
         bind_address=job.bind_address,
@@ -101,7 +102,9 @@ def _stay_down(job: Job, signals: StopSignals, journal: Journal | None = None) -
     if not job.hold:
         return 1
     if journal:
-        journal.say("vLLM is not running. The container stays up, unhealthy, so that this log is kept.")
+        journal.say(
+            f"{job.engine.title} is not running. The container stays up, unhealthy, so that this log is kept."
+        )
         journal.say(TRY_AGAIN)
     with suppress(Stopped):
         while True:

@@ -72,7 +72,10 @@ def for_share(tunables: Supervision, share: float) -> Supervision:
 
 
 class MemoryGuard:
-    def __init__(self, tunables: Supervision, measure: Callable[[], int] = available_mib) -> None:
+    def __init__(
+        self, tunables: Supervision, measure: Callable[[], int] = available_mib, *, guarded: str = "vLLM"
+    ) -> None:
+        self._guarded = guarded
         self._floor = tunables.memory_guard_mib
         self._patience = tunables.memory_guard_seconds
         self._measure = measure
@@ -88,7 +91,7 @@ class MemoryGuard:
             return None
         return error(
             "memory-guard",
-            f"stopped vLLM before the host could freeze: {available} MiB of memory was available, "
+            f"stopped {self._guarded} before the host could freeze: {available} MiB of memory was available, "
             f"and it had been under MEMORY_GUARD_MIB={self._floor} for {now - self._low_since:.0f} s",
             "Stop other programs that hold memory (`sparkserve doctor` lists them), or lower "
             "GPU_MEMORY_UTILIZATION, MAX_NUM_BATCHED_TOKENS or MAX_JOBS in .env. Then start again.",

@@ -69,7 +69,7 @@ def _work(job: Job, prepare: Prepare, result: int, folder_lock: int) -> None:
 class Preparation:
     def __init__(self, job: Job, prepare: Prepare, journal: Journal, folder_lock: int) -> None:
         self._journal = journal
-        self._guard = MemoryGuard(job.tunables)
+        self._guard = MemoryGuard(job.tunables, guarded=job.engine.title)
         self._diagnoser = Diagnoser()
         with tempfile.TemporaryFile(dir=job.state_dir) as nameless:  # conda's Python has no memfd_create
             self._result = os.dup(nameless.fileno())

@@ -232,9 +232,7 @@ def _await_worker(name: str, launch_id: str, member: Member) -> None:
             HOLDS_WITHOUT_STATE
         )
         if first_run.split() != ["running", "0"] or holds or time.monotonic() > deadline:
-            message = (
-                f"the entrypoint on {member.address} did not get as far as starting vLLM:\n{words.strip()}"
-            )
+            message = f"the entrypoint on {member.address} did not start the engine:\n{words.strip()}"
             raise refuse("entrypoint-failed", message, "Remove the cause above, then start again.")
         time.sleep(1)
 
