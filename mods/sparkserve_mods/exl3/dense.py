@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Protocol
 
 import torch
@@ -17,7 +16,7 @@ from sparkserve_mods.exl3.inventory import BLOCK
 from sparkserve_mods.exl3.pieces import Matrix, Piece, joined_weight, width
 from sparkserve_mods.exl3.program import MAX_PIECES, THREADS, DenseProgram, Job, JobPiece
 from sparkserve_mods.moe.errors import SelfTestError
-from sparkserve_mods.moe.kernels import Module
+from sparkserve_mods.moe.kernels import Module, load_module
 from sparkserve_mods.moe.reference import relative_error
 
 DIRECT_ROWS = 256
@@ -50,16 +49,9 @@ def prepare_dense(pieces: Sequence[Piece], device: torch.device) -> Dense:
     """Make a layer ready to run. Raises `KernelError`, or `SelfTestError` if the kernels are wrong here."""
     if device.type != "cuda":
         return ReferenceDense(joined_weight(pieces))
-    layer = KernelDense(pieces, lambda codebook: _cuda_module(codebook, device))
+    layer = KernelDense(pieces, lambda codebook: load_module(DenseProgram(codebook), device))
     check_dense(layer)
     return layer
-
-
-@cache
-def _cuda_module(codebook: str, device: torch.device) -> Module:
-    from sparkserve_mods.moe.driver import CudaModule  # a CPU-only PyTorch has no CUDA bindings
-
-    return CudaModule(DenseProgram(codebook), device)
 
 
 class _Launch:

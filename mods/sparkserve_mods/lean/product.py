@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from sparkserve_mods.lean.packing import STEP, STRIP, pack_codes, pack_grids
 from sparkserve_mods.lean.program import PRODUCT_ROWS, THREADS, TILE_ROWS, WARPS, Arguments, DenseProgram
 from sparkserve_mods.lean.rounding import round_matrix
 from sparkserve_mods.moe.errors import KernelError, SelfTestError
-from sparkserve_mods.moe.kernels import Module
+from sparkserve_mods.moe.kernels import Module, load_module
 
 TOLERANCE = 1e-2
 _PIECE_WEIGHTS = 1 << 22
@@ -121,10 +120,3 @@ def _check(packed: PackedMatrix, x: Tensor, expected: Tensor) -> None:
                 "DENSE_BITS=8 with LEAN_STEP=false serves without it. "
                 "Please open an issue with this message and the output of `sparkserve doctor`."
             )
-
-
-@cache
-def load_module(program: DenseProgram, device: torch.device) -> Module:
-    from sparkserve_mods.moe.driver import CudaModule  # a CPU-only PyTorch has no CUDA bindings
-
-    return CudaModule(program, device)

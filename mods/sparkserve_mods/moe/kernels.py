@@ -8,7 +8,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Protocol
 
 import torch
@@ -23,6 +23,7 @@ from sparkserve_mods.moe.program import (
     THREADS,
     TILE_ROWS,
     WARP,
+    CudaProgram,
     Product,
     Program,
     Schedule,
@@ -50,6 +51,14 @@ class Module(Protocol):
         *,
         early: bool = False,
     ) -> None: ...
+
+
+@cache
+def load_module(program: CudaProgram, device: torch.device) -> Module:
+    """Load a program onto the GPU, once for all its layers."""
+    from sparkserve_mods.moe.driver import CudaModule  # a CPU-only PyTorch has no CUDA bindings
+
+    return CudaModule(program, device)
 
 
 class Kernels:
