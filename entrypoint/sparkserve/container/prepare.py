@@ -9,6 +9,7 @@ from sparkserve.base.findings import Finding, Refusal, has_errors
 from sparkserve.container.precompile import precompile
 from sparkserve.container.warmup import warm_up
 from sparkserve.plan.launch import flag_value, json_flag, with_flag
+from sparkserve.plan.sizes import SPECULATION
 from sparkserve.protocol import user
 from sparkserve.protocol.other_image import EUGRS_HF_HOME
 from sparkserve.protocol.spec import NodeSpec
@@ -26,7 +27,7 @@ _REPOSITORY_FLAGS = ("--tokenizer", "--hf-config-path", "--spec-model")
 def needs_only_our_downloads(order: NodeSpec) -> bool:
     """Whether vLLM can start offline. It cannot if a flag names a repository that the recipe does not."""
     named = [order.argv[2], *(flag_value(order.argv, flag) for flag in _REPOSITORY_FLAGS)]
-    draft = str(json_flag(order.argv, "--speculative-config").get("model") or "")
+    draft = str(json_flag(order.argv, SPECULATION).get("model") or "")
     named.append(draft if "/" in draft else None)  # `ngram` and `mtp` are methods
     ours = {weights.repo for weights in weights_of(order.recipe, order.argv)}
     return "--lora-modules" not in order.argv and all(
@@ -39,7 +40,7 @@ def without_absent_drafter(order: NodeSpec, env: Mapping[str, str], say: Say) ->
     for weights in weights_of(order.recipe, order.argv):
         if left_out := why_left_out(weights, env, say):
             say(str(left_out))
-            at = order.argv.index("--speculative-config")
+            at = order.argv.index(SPECULATION)
             return order.model_copy(update={"argv": (*order.argv[:at], *order.argv[at + 2 :])})
     return order
 
@@ -58,10 +59,8 @@ def pinned(order: NodeSpec, env: Mapping[str, str]) -> list[str]:
             continue
         if weights.repo == argv[2]:
             argv = with_flag(argv, "--revision", snapshot.commit)
-        elif (speculation := json_flag(argv, "--speculative-config")).get("model") == weights.repo:
-            argv = with_flag(
-                argv, "--speculative-config", json.dumps(speculation | {"revision": snapshot.commit})
-            )
+        elif (speculation := json_flag(argv, SPECULATION)).get("model") == weights.repo:
+            argv = with_flag(argv, SPECULATION, json.dumps(speculation | {"revision": snapshot.commit}))
     return argv
 
 

@@ -18,6 +18,7 @@ from sparkserve.base.paths import state_root
 from sparkserve.container.lock_drift import read_build_info
 from sparkserve.flags.values import size
 from sparkserve.plan.launch import flag_value, json_flag
+from sparkserve.plan.sizes import SPECULATION
 from sparkserve.protocol.selftest import SelftestResult, write_result
 from sparkserve.protocol.spec import SPEC_VARIABLE, NodeSpec
 from sparkserve.recipes.mods import selftest_mod
@@ -49,7 +50,6 @@ SIZES_VARIABLE = "SPARKSERVE_SELFTEST_SIZES"
 FOLDER_VARIABLE = "SPARKSERVE_SELFTEST_FOLDER"
 """Where to write the random checkpoint, if the compile cache's disk is small or slow."""
 
-_SPECULATION = "--speculative-config"
 _DRAFTER_SEED = 1
 _RECORDING = {"--worker-cls": "sparkserve_mods.selftest.worker.RecordingWorker"}
 _SHORTEST_CONTEXT = 1024
@@ -67,13 +67,13 @@ def selftest(order: NodeSpec, scratch: Path, result: SelftestResult) -> None:
         result.model += f", with {os.environ[SIZES_VARIABLE]}"
 
     _say(f"Writing a checkpoint of {result.model}.")
-    files, speculation = scratch / "files", json_flag(order.argv, _SPECULATION)
+    files, speculation = scratch / "files", json_flag(order.argv, SPECULATION)
     _write_checkpoint(config, device, files / "checkpoint")
     drafting = _samples_drafts(speculation)
     flags, env = (dict(_RECORDING), {DRAFTS_VARIABLE: str(scratch)}) if drafting else ({}, {})
     if separate := speculation.get("method") == "dspark" and not has_drafter(config):
         _write_checkpoint(drafter_config(config), device, files / "drafter", _DRAFTER_SEED)
-        flags[_SPECULATION] = json.dumps(speculation | {"model": str(files / "drafter"), "revision": None})
+        flags[SPECULATION] = json.dumps(speculation | {"model": str(files / "drafter"), "revision": None})
     torch.cuda.empty_cache()
 
     env[SCOPE_VARIABLE] = "all"  # or the weights would depend on how the requests fall into batches
