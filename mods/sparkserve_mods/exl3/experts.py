@@ -4,16 +4,14 @@ from typing import Any
 
 import torch
 
-from sparkserve_mods.exl3.inventory import padded
+from sparkserve_mods.exl3.inventory import BLOCK, padded
 from sparkserve_mods.moe import supported
 from sparkserve_mods.moe.exl3 import Exl3Experts, MixedExl3Experts, Rates
 from sparkserve_mods.moe.method import LoadError, PackedExpertsMethod
 from sparkserve_mods.moe.reference import Experts
+from sparkserve_mods.moe.supported import TILE
 from sparkserve_mods.moe.tensors import TensorSpec
-from sparkserve_mods.moe.trellis import TILE
 from sparkserve_mods.shards import Slot
-
-_BLOCK = supported.SIZE_MULTIPLE
 
 
 def marker_problem(name: str, codebook: str, tensor: torch.Tensor) -> str | None:
@@ -48,14 +46,14 @@ class Exl3Method(PackedExpertsMethod):
         self._rates, self._codebook, self._bias = rates, codebook, bias
         self._views: MixedExl3Experts | None = None
         width = width or moe.intermediate_size
-        blocks = padded(width) // _BLOCK
+        blocks = padded(width) // BLOCK
         if blocks < moe.tp_size:
             problem = (
                 f"experts {width} wide do not split over {moe.tp_size} ranks "
-                f"in blocks of {_BLOCK}; change --tensor-parallel-size"
+                f"in blocks of {BLOCK}; change --tensor-parallel-size"
             )
             raise LoadError.of("exl3", [problem])
-        self._channels = range(*(blocks * (moe.tp_rank + i) // moe.tp_size * _BLOCK for i in (0, 1)))
+        self._channels = range(*(blocks * (moe.tp_rank + i) // moe.tp_size * BLOCK for i in (0, 1)))
 
     def maybe_roundup_sizes(self, hidden_size: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """This rank's width. `apply` pads the inputs itself: vLLM would pad a router's input too."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from sparkserve.weights.headers import TensorInfo
 from sparkserve_mods.moe import supported
+from sparkserve_mods.moe.supported import TILE
 
-BLOCK = 128
+BLOCK = supported.SIZE_MULTIPLE
 """Of the rotation. exllamav3 pads both sizes of every matrix to a multiple of it."""
-TILE = 16
 HALF_RATES = (1.5, 2.5, 3.5)
 """They exist only with the mul1 codebook."""
 

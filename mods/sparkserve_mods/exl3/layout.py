@@ -13,11 +13,10 @@ from sparkserve.weights.headers import TensorInfo
 from sparkserve_mods.deepseek_v4.audit import check_headers
 from sparkserve_mods.deepseek_v4.dimensions import ConfigError, Dimensions
 from sparkserve_mods.deepseek_v4.layout import Entries, Expected, Format, Slot
-from sparkserve_mods.moe.supported import RATES, SIZE_MULTIPLE, rate_problems
+from sparkserve_mods.moe.supported import RATES, SIZE_MULTIPLE, TILE, rate_problems
 
 CODEBOOK_MARKER = "mcg"
 
-_TILE = 16
 _BITS = 2
 _SLICING = "hybrid_tr3_tail"
 """The key of config.json that describes the slices."""
@@ -62,7 +61,7 @@ def _piece(
     `shape` is inputs, then outputs: the reverse of `nn.Linear`.
     """
     layer, stem, within, axis = slot
-    tiles = (shape[0] // _TILE, shape[1] // _TILE, round(_TILE * rate))
+    tiles = (shape[0] // TILE, shape[1] // TILE, round(TILE * rate))
     place = Slot(layer, f"{stem}_trellis", within, axis)
     yield f"{name}.trellis", Expected(tiles, ("I16",), place, start=start)
     for side, scales in enumerate(("suh", "svh")):
@@ -90,7 +89,7 @@ def _fit(form: Format, config: Mapping[str, Any], tensors: Mapping[str, TensorIn
 
 def _rate(shape: tuple[int, ...]) -> float:
     """Of a trellis, or 0 if the kernels lack it."""
-    return next((rate for rate in RATES if rate * _TILE == shape[2]), 0)
+    return next((rate for rate in RATES if rate * TILE == shape[2]), 0)
 
 
 def _slices(config: Mapping[str, Any]) -> int | None:
@@ -111,7 +110,7 @@ def _slices(config: Mapping[str, Any]) -> int | None:
 def _explain(name: str, shape: tuple[int, ...], expected: Expected) -> str | None:
     if not name.endswith(".trellis") or len(shape) != 3:
         return None
-    if problems := rate_problems([rate := shape[2] / _TILE]):
+    if problems := rate_problems([rate := shape[2] / TILE]):
         return problems[0]
     if shape[2] != expected.shape[2]:
         cause = "the matrix's first slice is not" if expected.start else "was not on disk when the load began"

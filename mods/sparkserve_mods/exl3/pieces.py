@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 import torch
 
-from sparkserve_mods.exl3.inventory import BLOCK, TILE, padded
+from sparkserve_mods.exl3.inventory import BLOCK, padded
+from sparkserve_mods.moe.supported import TILE
 from sparkserve_mods.moe.trellis import dequantize
 
 _DECODED_AT_ONCE = 4 << 20

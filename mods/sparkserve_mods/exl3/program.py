@@ -4,8 +4,8 @@ import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkserve_mods.exl3.inventory import BLOCK, HALF_RATES, TILE
-from sparkserve_mods.moe.supported import CODEBOOKS, RATES
+from sparkserve_mods.exl3.inventory import BLOCK, HALF_RATES
+from sparkserve_mods.moe.supported import CODEBOOKS, RATES, TILE
 
 # These mirror csrc/dense.cu.
 THREADS = 256

@@ -10,9 +10,10 @@ from typing import NamedTuple, Self
 import torch
 
 from sparkserve_mods.moe import supported
+from sparkserve_mods.moe.supported import TILE
 from sparkserve_mods.moe.tensors import TensorSpec, check_tensors, check_widths, tensors_of
-from sparkserve_mods.moe.trellis import TILE, dequantize, inner_matrix, tile_states
 from sparkserve_mods.moe.trellis import codebook_values as codebook
+from sparkserve_mods.moe.trellis import dequantize, inner_matrix, tile_states
 
 __all__ = [
     "MCG_MULTIPLIER",

@@ -18,8 +18,8 @@ from sparkserve_mods.moe.hybrid import HybridExperts, iq2_xxs_signs
 from sparkserve_mods.moe.mxfp4 import Mxfp4Experts
 from sparkserve_mods.moe.program import ALIGNMENT, Matrices
 from sparkserve_mods.moe.reference import Experts
+from sparkserve_mods.moe.supported import TILE
 from sparkserve_mods.moe.tensors import tensors_of
-from sparkserve_mods.moe.trellis import TILE
 
 _BATCH_BYTES = 16 << 20
 _LARGEST_EXPONENT_FIELD = 30  # of a finite float16

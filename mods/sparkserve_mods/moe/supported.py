@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from sparkserve_mods.moe.activation import CURVES
 
+TILE = 16
+"""The side of the square of weights that one EXL3 trellis holds."""
 RATES: tuple[float, ...] = (1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8)
 """EXL3's bits for a weight. A trellis's last axis is 16 times its rate."""
 CODEBOOKS = ("3inst", "mcg", "mul1")

@@ -5,8 +5,8 @@ from functools import cache
 import torch
 
 from sparkserve_mods.moe import supported
+from sparkserve_mods.moe.supported import TILE
 
-TILE = 16
 _ROTATION_BLOCK = 128
 _3INST_MULTIPLIER, _3INST_INCREMENT = 89226354, 64248484
 _MUL1_STEP, _MUL1_OFFSET = 0.00676727294921875, -10.3828125  # float16 0x1EEE and 0xC931
